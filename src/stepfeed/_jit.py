@@ -1,0 +1,43 @@
+"""How hot loops are compiled: cached on disk, without the GIL, and never in silence."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+from numba.extending import register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` at its first call. The plain function stays at `.py_func`."""
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True)(function))
+    except RuntimeError:  # neither the install nor the home folder can be written
+        return cast(Function, numba.njit(nogil=True)(function))
+
+
+def kernel_helper(function: Function) -> Function:
+    """Let kernels call `function`. Called from Python, it stays plain Python."""
+    return cast(Function, register_jitable(function))
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause, once. Numba sends no event when it loads from its cache."""
+
+    said = False
+
+    def on_start(self, event: event.Event) -> None:
+        if not self.said and event.data["dispatcher"].py_func.__module__.startswith("stepfeed."):
+            self.said = True
+            logging.getLogger("stepfeed").warning(
+                "stepfeed: compiling kernels for this machine; later runs start at once"
+            )
+
+    def on_end(self, event: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

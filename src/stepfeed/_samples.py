@@ -1,0 +1,89 @@
+"""The names of samples: one at a time, and a whole step's as columns."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, overload
+
+import numpy as np
+
+from stepfeed._types import Ints
+
+
+class SampleId(NamedTuple):
+    """Tokens [start, stop) of one row of a source, as seen in one epoch (or window)."""
+
+    source: str
+    row: int
+    start: int
+    stop: int
+    epoch: int
+
+    def __str__(self) -> str:
+        return f"source {self.source!r}, row {self.row}"
+
+
+class Samples(Sequence[SampleId]):
+    """A sequence of `SampleId`, kept as a table so that no object is made until asked for."""
+
+    __slots__ = ("names", "table")
+
+    def __init__(self, names: Sequence[str], table: Ints) -> None:
+        """`table` has a column for each field of `SampleId`; the first indexes `names`."""
+        self.names = names
+        self.table = table
+
+    @property
+    def sources(self) -> Ints:
+        return self.table[:, 0]
+
+    @property
+    def rows(self) -> Ints:
+        return self.table[:, 1]
+
+    @property
+    def starts(self) -> Ints:
+        return self.table[:, 2]
+
+    @property
+    def stops(self) -> Ints:
+        return self.table[:, 3]
+
+    @property
+    def epochs(self) -> Ints:
+        return self.table[:, 4]
+
+    @property
+    def sizes(self) -> Ints:
+        return self.stops - self.starts
+
+    def by_source(self) -> Iterator[tuple[int, Ints]]:
+        """Yield each source that is present, with the positions of its samples."""
+        sources = np.ascontiguousarray(self.sources)
+        for source in np.flatnonzero(np.bincount(sources)).tolist():
+            yield source, np.flatnonzero(sources == source)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @overload
+    def __getitem__(self, index: int) -> SampleId: ...
+    @overload
+    def __getitem__(self, index: slice | Ints) -> "Samples": ...
+    def __getitem__(self, index: int | slice | Ints) -> "SampleId | Samples":
+        if isinstance(index, slice):
+            return Samples(self.names, self.table[index])
+        if isinstance(index, np.ndarray):
+            return Samples(self.names, self.table.take(index, axis=0))
+        source, *place = self.table[index].tolist()
+        return SampleId(self.names[source], *place)
+
+    def __iter__(self) -> Iterator[SampleId]:
+        for source, *place in self.table.tolist():
+            yield SampleId(self.names[source], *place)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} samples>" if len(self) > 4 else repr(list(self))

@@ -1,0 +1,1 @@
+"""Sample sizes and a layout -> micro-batches on ranks."""

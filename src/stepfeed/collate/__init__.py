@@ -1,0 +1,1 @@
+"""Samples -> the arrays of a micro-batch."""

@@ -1,0 +1,1 @@
+"""Steps and a layout -> the batches of this rank."""

@@ -1,0 +1,60 @@
+"""What a feed hands to the trainer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from stepfeed._samples import Samples
+from stepfeed._types import Floats
+from stepfeed.order.windows import WindowView
+
+
+@dataclass(eq=False)
+class Batch:
+    """One forward and backward pass on this rank.
+
+    Each sample's summed loss times its weight, added over all batches of all ranks, is the
+    step's true mean loss.
+    """
+
+    data: Any = field(repr=False)
+    samples: Samples  # none in a filler, whose data is that of a short real sample
+    weights: Floats = field(repr=False)
+    scale: float | None  # every sample's weight; 0 in a filler; None under loss_per="sample"
+    filler: bool
+    last: bool
+
+
+@dataclass(eq=False)
+class Step:
+    """One optimizer update. Only `batches` and `dp_rank` differ between ranks."""
+
+    index: int
+    lr: float | None  # None when the recipe has no `lr`
+    tokens: int
+    targets: int
+    samples: Samples
+    batches: list[Batch] = field(repr=False)
+    source: str | None  # under Blend(per="step")
+    dp_rank: int = field(repr=False)
+    dp_size: int = field(repr=False)
+    _identity: str = field(repr=False)  # of the recipe, data and layout; ranks must agree on it
+    _windows: Callable[[], dict[str, WindowView]] = field(repr=False)
+    _metrics: Callable[[], dict[str, float]] = field(repr=False)
+    _state: Callable[[], dict[str, Any]] = field(repr=False)
+
+    @cached_property
+    def windows(self) -> dict[str, WindowView]:
+        """The newest window of each windowed source that this step drew from."""
+        return self._windows()
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Flat numbers for any logger."""
+        return self._metrics()
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """The feed's state just after this step."""
+        return self._state()

@@ -1,0 +1,1 @@
+"""Raw data -> stores that know their sizes."""

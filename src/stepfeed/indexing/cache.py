@@ -1,0 +1,72 @@
+"""Arrays that are worth computing only once, kept in the cache folder."""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FORMAT = 1
+
+
+def default_cache() -> Path:
+    """Return the cache folder of a recipe that names none."""
+    if chosen := os.environ.get("STEPFEED_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepfeed"
+
+
+def digest(*parts: object) -> str:
+    """Return a short, stable name for some JSON values."""
+    text = json.dumps(parts, sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def cached_array(cache: Path, key: str, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """Return the array saved under `key`, memory-mapped; one process builds it if it is missing.
+
+    A cache that cannot be written costs time, and is no error.
+    """
+    path = cache / "tables" / f"{key}.v{_FORMAT}.npy"
+    if (saved := _load(path)) is not None:
+        return saved
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        if (saved := _load(path)) is not None:
+            return saved
+        array = build()
+        with suppress(OSError):
+            _save(path, array)
+    return array
+
+
+def _load(path: Path) -> NDArray[Any] | None:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (OSError, ValueError, EOFError):  # missing or cut short
+        return None
+    if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
+        array.base.madvise(mmap.MADV_RANDOM)  # read-ahead makes a cold start slow
+    return np.asarray(array)
+
+
+def _save(path: Path, array: NDArray[Any]) -> None:
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.save(file, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

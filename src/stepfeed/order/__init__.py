@@ -1,0 +1,1 @@
+"""A recipe -> steps of sample ids, and their state. Knows no layout."""

@@ -1,0 +1,1 @@
+"""The recipe: its types, loading and checking."""

@@ -1,0 +1,1 @@
+"""Shuffles and blends, on plain numbers."""

@@ -1,0 +1,1 @@
+"""Sizes and rows by number: one module for each kind of store."""

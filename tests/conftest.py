@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any library reads them, and inherited by every process that a test starts.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    GLOO_SOCKET_IFNAME="lo",
+    JAX_PLATFORMS="cpu",
+    OMP_NUM_THREADS="1",
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("STEPFEED_CACHE", str(tmp_path_factory.mktemp("cache")))
