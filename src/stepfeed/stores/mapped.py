@@ -1,0 +1,30 @@
+"""Files as read-only memory, for reads at random."""
+
+import ctypes
+import mmap
+from pathlib import Path
+from typing import Any
+
+from stepfeed.errors import StoreError
+
+
+def map_file(path: Path) -> Any:
+    """Return the file as an Arrow buffer.
+
+    Unlike `np.memmap`, it holds no descriptor, so thousands can be open. Read-ahead is off:
+    it would fetch the samples of other ranks.
+    """
+    import pyarrow as pa
+
+    try:
+        with pa.memory_map(str(path)) as file:
+            buffer = file.read_buffer()
+    except OSError as error:
+        raise StoreError(f"cannot read {str(path)!r}: {error}") from error
+    if buffer.size and hasattr(mmap, "MADV_RANDOM"):
+        _advise(buffer.address, buffer.size, mmap.MADV_RANDOM)
+    return buffer
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)

@@ -1,0 +1,171 @@
+"""Rows of tokens that lie in flat arrays, in any number of shards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stepfeed._types import Ints
+from stepfeed.errors import DataError
+from stepfeed.stores import gather
+from stepfeed.stores.protocol import Column
+
+_MOST_OPEN_SHARDS = 8192  # a process may hold about 65,000 mappings, over all its sources
+
+
+@dataclass(frozen=True)
+class TokenShard:
+    """Row r is `tokens[offsets[r]:offsets[r + 1]]`, as in an Arrow list column.
+
+    With `lengths`, row r instead starts at byte `offsets[r]` and has `lengths[r]` tokens.
+    """
+
+    tokens: NDArray[Any]
+    offsets: NDArray[Any]
+    labels: NDArray[Any] | None = None  # beside `tokens`; -100 where masked
+    targets: NDArray[Any] | None = None  # of each whole row, which saves reading its labels
+    lengths: NDArray[Any] | None = None
+    name: str = "tokens in memory"  # for messages
+
+
+@dataclass
+class _OpenShards:
+    """The kernels' table of addresses, and the shards that keep those addresses alive."""
+
+    table: Ints
+    shards: dict[int, TokenShard] = field(default_factory=dict)
+
+
+class TokenStore:
+    """A store over shards of `row_counts` rows each. `load(k)` opens shard k when first needed."""
+
+    def __init__(
+        self, row_counts: ArrayLike, load: Callable[[int], TokenShard], fingerprint: str
+    ) -> None:
+        self.fingerprint = fingerprint
+        self._load = load
+        self._first_rows = np.concatenate([[0], np.cumsum(row_counts, dtype=np.int64)])
+        self._close_shards()
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._close_shards()  # a copy must not use the original's addresses
+
+    @property
+    def sizes(self) -> Column:
+        return _Sizes(self)
+
+    def shard_of(self, row: int) -> tuple[int, int]:
+        """Return the shard that holds a row, and the row's number within it."""
+        shard = int(np.searchsorted(self._first_rows, row, side="right")) - 1
+        return shard, row - int(self._first_rows[shard])
+
+    def read(self, rows: Ints, /) -> Sequence[Any]:
+        opened, places = self._locate(_ints(rows))
+        samples = []
+        for number, begin, length in places.tolist():
+            shard = opened.shards[number]
+            sample = {"input_ids": shard.tokens[begin : begin + length].astype(np.int64)}
+            if shard.labels is not None:
+                sample["labels"] = shard.labels[begin : begin + length].astype(np.int64)
+            samples.append(sample)
+        return samples
+
+    def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
+        rows, starts, stops = _ints(rows), _ints(starts), _ints(stops)
+        opened, places = self._locate(rows)
+        return gather.count_labels(self._first_rows, opened.table, rows, places, starts, stops)
+
+    def copy_tokens(
+        self, rows: Ints, starts: Ints, stops: Ints, offsets: Ints, ids: Ints, labels: Ints, /
+    ) -> None:
+        opened, places = self._locate(_ints(rows))
+        done = gather.copy_rows(
+            opened.table, places, _ints(starts), _ints(stops), _ints(offsets), ids, labels
+        )
+        if done < len(places):
+            shard, _, length = places[done].tolist()
+            raise DataError(
+                f"{opened.shards[shard].name}: row {rows[done]} has {length:,} tokens, but "
+                f"[{starts[done]}, {stops[done]}) was asked for: leave `sizes` out for tokens"
+            )
+
+    def _close_shards(self) -> _OpenShards:
+        # Replaced and never emptied, since a kernel on another thread may be using the old one.
+        table = np.zeros((len(self._first_rows) - 1, gather.TABLE_WIDTH), np.int64)
+        self._open = opened = _OpenShards(table)
+        return opened
+
+    def _locate(self, rows: Ints) -> tuple[_OpenShards, Ints]:
+        opened = self._open
+        if len(opened.shards) > _MOST_OPEN_SHARDS:
+            opened = self._close_shards()
+        places = np.empty((len(rows), 3), np.int64)
+        done, retried = 0, -1
+        while True:
+            done = gather.locate_rows(self._first_rows, opened.table, rows, places, done)
+            if done == len(rows):
+                return opened, places
+            if not 0 <= rows[done] < len(self):
+                raise DataError(f"there is no row {rows[done]} among {len(self):,} rows")
+            number, row = self.shard_of(int(rows[done]))
+            if done == retried:
+                raise DataError(
+                    f"{opened.shards[number].name} is damaged: its row {row} lies outside its "
+                    "tokens. Copy or build it again"
+                )
+            self._open_shard(opened, number)
+            retried = done
+
+    def _open_shard(self, opened: _OpenShards, number: int) -> None:
+        shard = opened.shards.setdefault(number, self._load(number))
+        rows = int(self._first_rows[number + 1] - self._first_rows[number])
+        entry = opened.table[number]
+        for column, array, length in (
+            (gather.TOKENS, shard.tokens, len(shard.tokens)),
+            (gather.LABELS, shard.labels, len(shard.tokens)),
+            (gather.OFFSETS, shard.offsets, rows + (shard.lengths is None)),
+            (gather.LENGTHS, shard.lengths, rows),
+            (gather.TARGETS, shard.targets, rows),
+        ):
+            if array is None:
+                continue
+            any_width = column in (gather.TOKENS, gather.LABELS)
+            readable = array.dtype.kind in "iu" if any_width else array.dtype in ("i4", "i8")
+            if not (readable and array.shape == (length,) and array.flags.c_contiguous):
+                raise DataError(
+                    f"{shard.name} is damaged: it has {array.shape} of {array.dtype} in place of "
+                    f"{length:,} integers. Copy or build it again"
+                )
+            entry[column] = array.ctypes.data
+            entry[column + 1] = -array.itemsize if array.dtype.kind == "i" else array.itemsize
+        entry[gather.TOKEN_COUNT] = len(shard.tokens)
+        if shard.lengths is not None:
+            entry[gather.OFFSET_SHIFT] = shard.tokens.itemsize.bit_length() - 1
+        entry[gather.READY] = True  # last, since other threads read the table without a lock
+
+
+class _Sizes:
+    def __init__(self, store: TokenStore) -> None:
+        self._store = store
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def __getitem__(self, rows: Ints, /) -> Ints:
+        rows = _ints(rows)
+        sizes = np.empty_like(rows)
+        for first in range(0, len(rows), _MOST_OPEN_SHARDS):
+            part = slice(first, first + _MOST_OPEN_SHARDS)
+            sizes[part] = self._store._locate(rows[part])[1][:, gather.LENGTH]
+        return sizes
+
+
+def _ints(values: ArrayLike) -> Ints:
+    """Give every array the one type that the kernels are compiled for."""
+    return np.ascontiguousarray(values, np.int64)
