@@ -1,0 +1,123 @@
+"""What a loss function returns, and the loss of a causal language model."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stepfeed.errors import DataError
+from stepfeed.torch.ranks import unwrap
+
+IGNORED = -100
+
+
+@dataclass(eq=False)
+class Loss:
+    """What a loss function returns when one tensor is not enough.
+
+    Attributes:
+        summed: The micro-batch's summed loss, or one summed loss a sample.
+        auxiliary: Losses that are already means over the micro-batch. Each is weighted by the
+            micro-batch's share of the step's tokens, trained on, and reported under its name.
+        metrics: Numbers that are only reported. One that is summed like the loss is averaged
+            like the loss; a pair `(total, count)` gives all totals over all counts.
+        outputs: One item a sample, for `evaluate` to hand back.
+    """
+
+    summed: Tensor
+    _: KW_ONLY
+    auxiliary: Mapping[str, Tensor] = field(default_factory=dict)
+    metrics: Mapping[str, Tensor | float | tuple[Tensor | float, Tensor | float]] = field(
+        default_factory=dict
+    )
+    outputs: Sequence[Any] | Tensor | None = None
+
+
+LossFunction = Callable[[Any, Any], Tensor | Loss]
+
+
+def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
+    """Return each sample's summed next-token cross-entropy, padded or packed.
+
+    The model is given those of `data`'s fields that its `forward` takes, and returns logits or
+    an object with `.logits`. A mixture of experts' balancing loss is added as an auxiliary one.
+    """
+    if not isinstance(data, Mapping) or not {"input_ids", "labels"} <= data.keys():
+        found = list(data) if isinstance(data, Mapping) else type(data).__name__
+        raise DataError(
+            f"causal_lm_loss needs a dict with input_ids and labels, not {found}: "
+            "use token samples and the default collate, or a loss function of your own"
+        )
+    output = run_model(model, data)
+    logits = logits_of(output)
+    # Shifting the labels, not the logits, saves a copy of the largest tensor there is.
+    next_tokens = functional.pad(data["labels"][:, 1:], (0, 1), value=IGNORED)
+    token_losses = functional.cross_entropy(
+        logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32)),
+        next_tokens.flatten(),
+        ignore_index=IGNORED,
+        reduction="none",
+    )
+    summed = sum_by_sample(token_losses.view_as(next_tokens), data)
+    if isinstance(balance := getattr(output, "aux_loss", None), Tensor):
+        config = getattr(unwrap(model), "config", None)
+        coefficient = getattr(config, "router_aux_loss_coef", 1.0)
+        return Loss(summed, auxiliary={"aux_loss": coefficient * balance})
+    return summed
+
+
+def sum_by_sample(values: Tensor, data: Mapping[str, Any]) -> Tensor:
+    """Add up `values`, shaped like `input_ids`, for each sample of a padded or packed batch.
+
+    Mask the padding first. Where a packed row ends in padding, that has the last entry.
+
+    >>> packed = {"cu_seq_lens_q": torch.tensor([0, 3, 4, 6])}
+    >>> sum_by_sample(torch.ones(1, 6), packed)
+    tensor([3., 1., 2.])
+    """
+    if "cu_seq_lens_q" not in data:
+        return values.sum(dim=1)
+    ends, values = data["cu_seq_lens_q"][1:].to(values.device), values.flatten()
+    places = torch.arange(len(values), dtype=ends.dtype, device=values.device)
+    return values.new_zeros(len(ends)).index_add(
+        0, torch.bucketize(places, ends, right=True), values
+    )
+
+
+def run_model(model: nn.Module, data: Mapping[str, Any]) -> Any:
+    """Call the model on the fields that it takes, without labels and with its cache off."""
+    names, takes_any = _arguments(type(unwrap(model)).forward)
+    # With a cache, Hugging Face models ignore the boundaries between packed samples.
+    offered = {**data, "use_cache": False}
+    del offered["labels"]
+    inputs = {name: value for name, value in offered.items() if takes_any or name in names}
+    if names and "input_ids" not in names and names[0] not in offered:
+        inputs.pop("input_ids", None)
+        return model(data["input_ids"], **inputs)
+    return model(**inputs)
+
+
+def logits_of(output: Any) -> Tensor:
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or logits.ndim != 3:
+        found = (
+            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(output).__name__
+        )
+        raise DataError(
+            "the model must return logits of shape (rows, width, vocabulary), "
+            f"or an object that has them as .logits, not {found}"
+        )
+    return logits
+
+
+@lru_cache(maxsize=64)
+def _arguments(forward: Callable[..., Any]) -> tuple[list[str], bool]:
+    """Return the names that a `forward` method takes, and whether it takes any other too."""
+    _self, *parameters = inspect.signature(forward).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -1,0 +1,92 @@
+"""One step's forward and backward passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from stepfeed.errors import SettingError
+from stepfeed.feed.step import Step
+from stepfeed.torch.losses import Loss, LossFunction
+from stepfeed.torch.lr import set_lr
+from stepfeed.torch.means import MeanLoss, Tally, as_loss
+from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.syncing import with_sync, without_sync
+from stepfeed.torch.tensors import to_device
+from stepfeed.torch.work import share_of
+
+if TYPE_CHECKING:
+    from stepfeed.batching.plan import Plan
+    from stepfeed.torch.ranks import Group
+
+
+def accumulate(
+    model: nn.Module,
+    step: Step | Plan,
+    loss_fn: LossFunction,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    batch: Any = None,
+    autocast: torch.dtype | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    defer_fsdp_sync: bool = False,
+    backward: Callable[[Tensor], object] = Tensor.backward,
+    no_sync: Callable[[], AbstractContextManager[Any]] | None = None,
+    group: Group | None = None,
+) -> MeanLoss:
+    """Add the gradient of the step's mean loss to the model, and return that loss.
+
+    Every data-parallel rank calls this. Clip, step and zero the gradients afterwards.
+
+    Args:
+        model: Plain, compiled, or under DDP or `fully_shard`.
+        step: A feed's `Step`, or a `Plan` together with `batch`.
+        loss_fn: `loss_fn(model, data)` returns the micro-batch's summed loss, one summed loss
+            a sample, or a `Loss`. The arrays in `data` are tensors on the model's device.
+        optimizer: Gets the step's learning rate, if the recipe has one. See `set_lr`.
+        batch: All the samples that a `Plan` was made for, as `stepfeed.take` accepts them.
+        autocast: The dtype for `torch.autocast` around the forward pass.
+        scaler: Scales the loss before the backward pass.
+        defer_fsdp_sync: Have FSDP reduce gradients once a step, as DDP does. Each rank then
+            holds the unsharded gradients.
+        backward: Another framework's backward pass, such as `accelerator.backward`.
+        no_sync: Makes that framework's context for all passes but the last.
+        group: The process group or device mesh over which gradients are averaged, when that
+            is done by neither DDP nor `fully_shard`.
+    """
+    ranks = Ranks(model, group)
+    work = share_of(step, batch, ranks)
+    if optimizer is not None and isinstance(step, Step) and step.lr is not None:
+        set_lr(optimizer, step.lr)
+    no_sync = no_sync or partial(without_sync, ranks, defer_fsdp_sync)
+
+    tally = Tally()
+    for one in work.passes:
+        with with_sync(ranks) if one.last else no_sync():
+            loss = forward(model, one.data, loss_fn, ranks.device, autocast)
+            objective = tally.add(loss, one) * ranks.gradient_divisor
+            backward(objective if scaler is None else scaler.scale(objective))
+
+    mean, metrics = tally.reduce(ranks)
+    result = MeanLoss(mean)
+    result.metrics, result.no_targets = metrics, not work.has_targets
+    return result
+
+
+def forward(
+    model: nn.Module,
+    data: Any,
+    loss_fn: LossFunction,
+    device: torch.device,
+    autocast: torch.dtype | None,
+) -> Loss:
+    """Run the loss function on one micro-batch."""
+    if autocast is not None and not isinstance(autocast, torch.dtype):
+        raise SettingError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
+    with torch.autocast(device.type, autocast) if autocast else nullcontext():
+        return as_loss(loss_fn(model, to_device(data, device)))

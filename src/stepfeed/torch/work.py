@@ -1,0 +1,125 @@
+"""One rank's share of a step, be it a feed's `Step` or a `Plan` over a rollout batch."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+import stepfeed as sf
+from stepfeed._types import Floats
+from stepfeed.errors import SettingError
+from stepfeed.feed.step import Step
+from stepfeed.torch.ranks import Ranks
+
+if TYPE_CHECKING:
+    from stepfeed.batching.plan import Plan
+
+
+class Pass(NamedTuple):
+    """One forward pass, and what its results weigh in the step's means."""
+
+    data: Any
+    weights: Floats  # one a sample; none in a filler
+    scale: float | None  # the weight of all of them, if one will do
+    share: float  # of the step's tokens
+    last: bool
+
+
+class Work(NamedTuple):
+    passes: Iterable[Pass]
+    has_targets: bool
+
+
+def share_of(step: Step | Plan, batch: Any, ranks: Ranks) -> Work:
+    """Return this rank's work, once all ranks are known to hold the same step.
+
+    This is one small collective before any other, so ranks that disagree all raise an error
+    where they would have hung, or trained on the wrong samples.
+    """
+    if isinstance(step, Step):
+        if batch is not None:
+            raise SettingError("batch= goes with a Plan; a Step holds its own data")
+        return _share_of_step(step, ranks)
+    if not isinstance(step, sf.Plan):
+        raise SettingError(f"expected a Step of a Feed, or a Plan, not {type(step).__name__}")
+    if batch is None:
+        raise SettingError("a Plan holds no data: pass the samples that it was made for as batch=")
+    return _share_of_plan(step, batch, ranks)
+
+
+def _share_of_step(step: Step, ranks: Ranks) -> Work:
+    facts = {
+        "recipe, data or layout": zlib.crc32(step._identity.encode()),
+        "step number": step.index,
+        "place in the data": zlib.crc32(step.samples.table.tobytes()),
+    }
+    advice = "give every rank the same recipe, data and Layout, and load the same state on each"
+    _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
+    passes = (
+        Pass(
+            batch.data,
+            batch.weights,
+            batch.scale,
+            int(batch.samples.sizes.sum()) / max(step.tokens, 1),
+            batch.last,
+        )
+        for batch in step.batches
+    )
+    return Work(passes, step.targets > 0)
+
+
+def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
+    facts = {
+        "list of lengths": zlib.crc32(plan.lengths.tobytes()),
+        "set of loss weights": zlib.crc32(plan.weights.tobytes()),
+        "layout": zlib.crc32(repr(plan.layout).encode()),
+    }
+    advice = "give every rank the whole rollout batch, and make the same plan on each"
+    _agree(ranks, ranks.rank, plan.dp_size, facts, advice)
+    tokens = max(int(plan.lengths.sum()), 1)
+    passes = (
+        Pass(
+            sf.take(batch, micro),
+            micro.weights,
+            _common_weight(micro.weights),
+            int(plan.lengths[micro.indices].sum()) / tokens,
+            micro.last,
+        )
+        for micro in plan[ranks.rank]
+    )
+    return Work(passes, bool(plan.targets.any()))
+
+
+def _common_weight(weights: Floats) -> float | None:
+    weight = float(weights.max(initial=0.0))
+    return weight if np.all(weights == weight) else None
+
+
+def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:
+    dp_ranks, dp_sizes, *columns = ranks.gather(
+        torch.tensor([dp_rank, dp_size, *facts.values()])
+    ).T.tolist()
+    if wrong := set(dp_sizes) - {ranks.size}:
+        found = f"the step is laid out for dp_size {min(wrong)}, but the model"
+        if not ranks.groups:
+            raise SettingError(
+                f"{found} is not data-parallel: wrap it in DistributedDataParallel or apply "
+                "fully_shard, or pass group= if something else averages its gradients"
+            )
+        raise SettingError(
+            f"{found}'s data-parallel group has {ranks.size} ranks: give the Feed that group, "
+            f"as in group=mesh['dp'], or plan for dp_size={ranks.size}"
+        )
+    if len(set(dp_ranks)) < ranks.size:
+        raise SettingError(
+            f"the model's data-parallel ranks hold the shares of dp_rank {dp_ranks}, so samples "
+            "would be repeated and lost: give the Feed the model's group in place of dp_rank"
+        )
+    for fact, values in zip(facts, columns, strict=True):
+        for rank, value in enumerate(values):
+            if value != values[0]:
+                raise SettingError(f"rank {rank} has another {fact} than rank 0: {advice}")
