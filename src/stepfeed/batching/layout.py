@@ -1,0 +1,111 @@
+"""What one rank can take in one forward and backward pass."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+
+import numpy as np
+
+from stepfeed._types import Floats, Ints
+from stepfeed.batching.checks import whole_number
+from stepfeed.errors import SettingError
+
+UNLIMITED = 2**62
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The limits of one micro-batch. They change speed and memory, never the maths.
+
+    Args:
+        max_tokens: the most tokens in a micro-batch, all padding counted.
+        packed: lay samples end to end in one row, instead of one padded row each.
+        max_samples: the most samples in a micro-batch.
+        round_to: the padded width is a multiple of this. When packed, each sample's room is.
+        count_multiple: the number of micro-batches a rank is a multiple of this, for pipelines.
+        widths: the only widths allowed. Each has a fixed number of rows, so one fixed shape.
+        quadratic_cost: a sample of length l takes time l + quadratic_cost * l**2. The default
+            is that of a transformer of hidden size 4096; in general it is 1 / (6 * hidden size).
+
+    >>> Layout(100, round_to=8).longest
+    96
+    """
+
+    max_tokens: int
+    _: KW_ONLY
+    packed: bool = False
+    max_samples: int | None = None
+    round_to: int = 1
+    count_multiple: int = 1
+    widths: Sequence[int] | None = None
+    quadratic_cost: float = 1 / 24576
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "round_to", "count_multiple"):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        if self.max_samples is not None:
+            object.__setattr__(self, "max_samples", whole_number("max_samples", self.max_samples))
+        if self.packed not in (True, False):
+            raise SettingError(f"packed must be True or False, not {self.packed!r}")
+        object.__setattr__(self, "packed", bool(self.packed))
+        if not isinstance(self.quadratic_cost, Real) or not 0 <= self.quadratic_cost < math.inf:
+            raise SettingError(
+                f"quadratic_cost must be a finite number of at least 0, not {self.quadratic_cost!r}"
+            )
+        object.__setattr__(self, "quadratic_cost", float(self.quadratic_cost))
+        if self.round_to > self.max_tokens:
+            raise SettingError(
+                f"round_to {self.round_to:,} is over max_tokens {self.max_tokens:,}, so no sample "
+                "fits: lower round_to or raise max_tokens"
+            )
+        if self.widths is not None:
+            object.__setattr__(self, "widths", self._checked_widths())
+
+    def _checked_widths(self) -> tuple[int, ...]:
+        given = self.widths if isinstance(self.widths, Iterable) else ()
+        widths = sorted({whole_number("each of widths", width) for width in given})
+        if not widths:
+            raise SettingError(f"widths must be a list such as [512, 1024], not {self.widths!r}")
+        for width in widths:
+            if width > self.max_tokens:
+                raise SettingError(
+                    f"widths has {width:,}, over max_tokens {self.max_tokens:,}: "
+                    "leave it out or raise max_tokens"
+                )
+            if width % self.round_to:
+                raise SettingError(
+                    f"widths has {width:,}, which is not a multiple of round_to {self.round_to:,}: "
+                    "change one of them"
+                )
+        return tuple(widths)
+
+    @property
+    def longest(self) -> int:
+        """The longest sample that a micro-batch can hold."""
+        if self.widths:
+            return self.widths[-1]
+        return self.max_tokens - self.max_tokens % self.round_to
+
+
+def aligned(layout: Layout, lengths: Ints) -> Ints:
+    """Round lengths up to `round_to`."""
+    return lengths if layout.round_to == 1 else -(-lengths // layout.round_to) * layout.round_to
+
+
+def width_for(layout: Layout, tokens: Ints) -> Ints:
+    """Return the narrowest legal row for so many tokens. No row is empty, so that models run."""
+    if layout.widths:
+        return np.array(layout.widths)[np.searchsorted(layout.widths, tokens)]
+    return aligned(layout, np.maximum(tokens, 1))
+
+
+def most_rows(layout: Layout, widths: Ints) -> Ints:
+    """Return how many padded rows of each width fit in a micro-batch."""
+    rows = min(layout.max_tokens, UNLIMITED) // widths
+    return np.minimum(rows, min(layout.max_samples, UNLIMITED)) if layout.max_samples else rows
+
+
+def cost_of(layout: Layout, lengths: Ints) -> Floats:
+    """Return the time that samples of these lengths take, in tokens."""
+    return lengths * (1 + layout.quadratic_cost * lengths)

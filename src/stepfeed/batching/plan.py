@@ -1,0 +1,225 @@
+"""A step's samples, laid out in micro-batches on ranks."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from stepfeed._types import Floats, Ints
+from stepfeed.batching.assign import assign, slots_bound, stable_order
+from stepfeed.batching.checks import check_count, number_groups, whole_number, whole_numbers
+from stepfeed.batching.layout import Layout, aligned, cost_of, most_rows, width_for
+from stepfeed.batching.micro_batch import MicroBatch
+from stepfeed.batching.weights import loss_weights
+from stepfeed.errors import DataError, SettingError
+
+
+class Plan:
+    """`plan[rank]` is that rank's list of micro-batches. Every rank has `slots` of them.
+
+    `indices` are the samples that the plan covers, in ascending order. `lengths`, `targets` and
+    `weights` have a value for each of them.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        dp_size: int,
+        indices: Ints,
+        lengths: Ints,
+        targets: Ints,
+        weights: Floats,
+        places: Ints,
+    ) -> None:
+        """Use `plan_step`. A sample's place is its slot * dp_size + its rank."""
+        multiple = layout.count_multiple
+        counts = np.bincount(places)
+        self.layout = layout
+        self.dp_size = dp_size
+        self.slots = -(-len(counts) // (dp_size * multiple)) * multiple
+        self.indices = indices
+        self.lengths = lengths
+        self.targets = targets
+        self.weights = weights
+        self._order = stable_order(places, len(counts))
+        self._counts = np.zeros(self.slots * dp_size, np.int64)
+        self._counts[: len(counts)] = counts
+        self._starts = self._counts.cumsum() - self._counts
+
+    def __len__(self) -> int:
+        return self.dp_size
+
+    def __iter__(self) -> Iterator[list[MicroBatch]]:
+        return (self[rank] for rank in range(self.dp_size))
+
+    def __repr__(self) -> str:
+        return f"Plan(samples={len(self.lengths)}, dp_size={self.dp_size}, slots={self.slots})"
+
+    def __getitem__(self, rank: int) -> list[MicroBatch]:
+        if not 0 <= operator.index(rank) < self.dp_size:
+            raise RankError(f"this plan has ranks 0 to {self.dp_size - 1}, not {rank}")
+        if self.slots == 0:
+            return []
+        columns = (self._starts, self._counts, *self._shapes)
+        micro_batches = []
+        for start, count, rows, width in zip(
+            *(column[rank :: self.dp_size].tolist() for column in columns), strict=True
+        ):
+            chosen = self._order[start : start + count]
+            indices = self.indices[chosen]
+            held = chosen if count else self._filler_sample
+            members = indices if count else self.indices[held]
+            weights, lengths = self.weights[chosen], self.lengths[held]
+            micro_batches.append(
+                MicroBatch(indices, weights, rows, width, False, members, lengths, self.layout)
+            )
+        micro_batches[-1].last = True
+        return micro_batches
+
+    @cached_property
+    def _filler_sample(self) -> Ints:
+        """The shortest sample with two tokens or more, as a shifted loss needs; or the longest."""
+        lengths = self.lengths
+        usable = np.flatnonzero(lengths >= min(2, lengths.max()))
+        return usable[lengths[usable].argmin(keepdims=True)]
+
+    def _reduce(self, function: np.ufunc, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        """Reduce the samples' values over the members of each micro-batch."""
+        real = self._counts > 0
+        reduced = function.reduceat(values[self._order], self._starts[real])
+        if len(reduced) == len(real):
+            return reduced
+        with_fillers = values[self._filler_sample].repeat(len(real))
+        with_fillers[real] = reduced
+        return with_fillers
+
+    @cached_property
+    def _shapes(self) -> tuple[Ints, Ints]:
+        """The rows and the width of each micro-batch."""
+        layout = self.layout
+        if layout.packed:
+            widths = width_for(layout, self._reduce(np.add, aligned(layout, self.lengths)))
+            return np.ones(len(widths), np.int64), widths
+        widths = width_for(layout, self._reduce(np.maximum, self.lengths))
+        return most_rows(layout, widths) if layout.widths else np.maximum(self._counts, 1), widths
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Flat numbers for any logger. The docs define each."""
+        layout, lengths = self.layout, self.lengths
+        rows, widths = self._shapes
+        if layout.packed:
+            room = aligned(layout, lengths)
+            tails = widths - self._reduce(np.add, room)
+            costs = self._reduce(np.add, cost_of(layout, room)) + cost_of(layout, tails)
+        else:
+            costs = rows * cost_of(layout, widths)
+        lock_step = float(costs.reshape(self.slots, self.dp_size).max(axis=1).sum())
+        ideal = cost_of(layout, lengths)
+        least = float(max(ideal.sum() / self.dp_size, ideal.max(initial=0)))
+        tokens, padded_tokens = int(lengths.sum()), int((rows * widths).sum())
+        return {
+            "samples": len(lengths),
+            "tokens": tokens,
+            "padded_tokens": padded_tokens,
+            "padding": 1 - tokens / padded_tokens if padded_tokens else 0.0,
+            "slots": self.slots,
+            "slots_bound": slots_bound(lengths, layout, self.dp_size),
+            "fillers": int((self._counts == 0).sum()),
+            "balance": float(costs.sum()) / self.dp_size / lock_step if lock_step else 1.0,
+            "lock_step_ratio": lock_step / least if least else 1.0,
+        }
+
+    def restore(self, outputs: Sequence[Sequence[Any]]) -> list[Any]:
+        """Return `outputs[rank][slot][row]` as one list, in the samples' original order.
+
+        What fillers and padding rows put out is dropped.
+
+        >>> lengths = [2, 9, 5]
+        >>> plan = plan_step(lengths, Layout(10), dp_size=4)
+        >>> plan.restore([[[lengths[i] for i in micro.indices] for micro in rank] for rank in plan])
+        [2, 9, 5]
+        """
+        if len(outputs) != self.dp_size:
+            raise DataError(
+                f"outputs has {len(outputs)} entries for {self.dp_size} ranks: "
+                "pass outputs[rank][slot][row], gathered from every rank"
+            )
+        restored: list[Any] = [None] * len(self.lengths)
+        for rank, of_rank in enumerate(outputs):
+            if len(of_rank) != self.slots:
+                raise DataError(
+                    f"outputs[{rank}] has {len(of_rank)} entries for {self.slots} micro-batches: "
+                    "give one for each, even if only None for a filler"
+                )
+            for slot, (micro, output) in enumerate(zip(self[rank], of_rank, strict=True)):
+                count = len(micro.indices)
+                if count and len(output) != count and not count < len(output) == micro.rows:
+                    raise DataError(
+                        f"outputs[{rank}][{slot}] has {len(output)} rows for {count} samples: "
+                        "give one row a sample (put_back unpacks a packed output)"
+                    )
+                for row, position in enumerate(self.indices.searchsorted(micro.indices).tolist()):
+                    restored[position] = output[row]
+        return restored
+
+
+class RankError(SettingError, IndexError):
+    """A plan was asked for a rank that it does not have."""
+
+
+def plan_step(
+    lengths: Any,
+    layout: Layout,
+    dp_size: int = 1,
+    *,
+    targets: Any = None,
+    loss_per: str = "token",
+    groups: Any = None,
+) -> Plan:
+    """Split one step's samples into micro-batches for `dp_size` ranks.
+
+    The plan has the fewest slots that the planner can find, and then a small lock-step time.
+    It depends on the arguments alone, so ranks that each compute it agree.
+
+    Args:
+        lengths: each sample's length, as a list, array or tensor.
+        targets: each sample's number of loss terms, for the weights. The default is its length.
+        loss_per: whether the weights give a mean over each "token" or each "sample".
+        groups: a label for each sample. Samples with the same label share a micro-batch.
+
+    >>> plan = plan_step([90, 90, 90, 10], Layout(100), dp_size=2)
+    >>> [[micro.indices.tolist() for micro in plan[rank]] for rank in (0, 1)]
+    [[[0], [2]], [[1], [3]]]
+    """
+    lengths, targets = checked_samples(lengths, targets, layout)
+    dp_size = whole_number("dp_size", dp_size)
+    weights = loss_weights(targets, loss_per)
+    numbers = None if groups is None else number_groups(groups, len(lengths))
+    places = assign(lengths, layout, dp_size, numbers)
+    return Plan(layout, dp_size, np.arange(len(lengths)), lengths, targets, weights, places)
+
+
+def checked_samples(lengths: Any, targets: Any, layout: Layout) -> tuple[Ints, Ints]:
+    """Return lengths and targets as new arrays, once every sample is known to fit."""
+    if not isinstance(layout, Layout):
+        raise SettingError(f"layout must be a Layout, such as Layout(8192), not {layout!r}")
+    lengths = whole_numbers("lengths", lengths)
+    if len(lengths) and int(lengths.max()) > layout.longest:
+        culprit = int(lengths.argmax())
+        limit, fix = f"max_tokens {layout.max_tokens:,}", "raise max_tokens"
+        if layout.widths:
+            limit, fix = f"{layout.longest:,}, the largest of widths", "add a larger width"
+        elif lengths[culprit] <= layout.max_tokens:
+            limit += f" once rounded up to a multiple of round_to {layout.round_to:,}"
+        raise DataError(
+            f"sample {culprit} has {lengths[culprit]:,} tokens, over {limit}: "
+            f"{fix}, or shorten the sample"
+        )
+    if targets is None:
+        return lengths, lengths
+    targets = whole_numbers("targets", targets)
+    check_count("targets", len(targets), len(lengths))
+    return lengths, targets
