@@ -1,0 +1,228 @@
+"""An episode as its writer gives it -> arrays of the same types in every episode."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepfeed._types import Ints
+from stepfeed.errors import DataError
+
+TOKEN_COLUMNS = ("input_ids", "labels")
+TEXT_TYPES = ("str", "bytes")
+
+
+class ColumnType(NamedTuple):
+    """What each sample holds in one column."""
+
+    dtype: str  # NumPy's name for a kind of number, "str" or "bytes"
+    shape: tuple[int, ...] | None  # None: any length
+
+    def __str__(self) -> str:
+        if self.dtype in TEXT_TYPES:
+            return self.dtype
+        if self.shape is None:
+            return f"lists of {self.dtype}"
+        return f"{self.dtype} of shape {self.shape}" if self.shape else self.dtype
+
+    @property
+    def stored_dtype(self) -> str:
+        return "uint8" if self.dtype in TEXT_TYPES else self.dtype
+
+
+Schema = dict[str, ColumnType]
+
+
+def schema_from_json(columns: Mapping[str, Any]) -> Schema:
+    return {
+        name: ColumnType(dtype, None if shape is None else tuple(shape))
+        for name, (dtype, shape) in columns.items()
+    }
+
+
+class ColumnData(NamedTuple):
+    """One column of many samples. Those of any length lie end to end, cut by `offsets`."""
+
+    type: ColumnType
+    values: NDArray[Any]
+    offsets: Ints | None = None
+
+    @property
+    def samples(self) -> int:
+        return len(self.values) if self.offsets is None else len(self.offsets) - 1
+
+    def lengths(self, rows: Ints) -> Ints:
+        if self.offsets is None:
+            return np.ones(len(rows), np.int64)
+        return self.offsets[rows + 1] - self.offsets[rows]
+
+    def take(self, rows: Ints) -> Sequence[Any] | NDArray[Any]:
+        """Return a copy of each row's value."""
+        if self.offsets is None:
+            return self.values.take(rows, axis=0)
+        bounds = zip(self.offsets[rows].tolist(), self.offsets[rows + 1].tolist(), strict=True)
+        pieces = [self.values[start:stop] for start, stop in bounds]
+        if self.type.dtype == "str":
+            return [piece.tobytes().decode() for piece in pieces]
+        if self.type.dtype == "bytes":
+            return [piece.tobytes() for piece in pieces]
+        return [piece.copy() for piece in pieces]
+
+    def since(self, row: int) -> "ColumnData":
+        if self.offsets is None:
+            return ColumnData(self.type, self.values[row:])
+        start = self.offsets[row]
+        return ColumnData(self.type, self.values[start:], self.offsets[row:] - start)
+
+
+Columns = dict[str, ColumnData]
+
+
+def schema_of(columns: Columns) -> Schema:
+    return {name: column.type for name, column in columns.items()}
+
+
+def count_samples(columns: Columns) -> int:
+    return next(iter(columns.values())).samples
+
+
+def concatenate(parts: Sequence[Columns]) -> Columns:
+    """Return the samples of all `parts`, which share a schema."""
+    joined = {}
+    for name, first in parts[0].items():
+        columns = [part[name] for part in parts]
+        lengths = [np.diff(column.offsets) for column in columns if column.offsets is not None]
+        offsets = _offsets(np.concatenate(lengths)) if lengths else None
+        values = np.concatenate([column.values for column in columns])
+        joined[name] = ColumnData(first.type, values, offsets)
+    return joined
+
+
+def to_columns(episode: Mapping[str, Any], schema: Schema | None) -> Columns:
+    """Check an episode against `schema`, or find its types if it is the first.
+
+    >>> episode = {"board": np.zeros((2, 3, 3), "int8"), "moves": [[4], [4, 0]], "won": [1.0, 0]}
+    >>> [str(column.type) for column in to_columns(episode, None).values()]
+    ['int8 of shape (3, 3)', 'lists of int64', 'float64']
+    """
+    if not isinstance(episode, Mapping) or not episode:
+        raise DataError(
+            "an episode is a dict of columns with one entry for each sample, such as "
+            f"{{'reward': [0.0, 1.0]}}, not {episode!r:.60}"
+        )
+    if not all(isinstance(name, str) and name and not name.startswith("__") for name in episode):
+        raise DataError(f"column names are strings that do not start with '__': {list(episode)}")
+    if schema is not None and schema.keys() != episode.keys():
+        raise DataError(
+            f"this episode has the columns {list(episode)}, and earlier ones have {list(schema)}: "
+            "give the same columns, or start a new store"
+        )
+    columns = {}
+    for name in schema or episode:
+        wanted = schema[name] if schema else None
+        try:
+            columns[name] = column = _to_column(episode[name], wanted, name in TOKEN_COLUMNS)
+        except (TypeError, ValueError, RuntimeError) as error:  # tensors raise all three
+            raise DataError(f"column {name!r} cannot be stored: {error}") from error
+        if wanted and column.type != wanted:
+            raise DataError(
+                f"column {name!r} holds {column.type}, and in earlier episodes {wanted}: "
+                "convert it, or start a new store"
+            )
+    _check_lengths(columns)
+    return columns
+
+
+def _to_column(entries: Any, wanted: ColumnType | None, tokens: bool) -> ColumnData:
+    is_array = hasattr(entries, "__array__")
+    if is_array:
+        entries = np.asarray(entries)
+        if entries.dtype.kind in "OSUT":
+            entries, is_array = entries.tolist(), False
+    if not (entries.ndim if is_array else isinstance(entries, list | tuple)):
+        raise TypeError(
+            f"give an array or list with one entry for each sample, not {entries!r:.40}"
+        )
+    if len(entries) == 0:
+        raise ValueError("it is empty, and an episode needs at least one sample")
+
+    if not is_array and not tokens:
+        if all(isinstance(entry, str) for entry in entries):
+            return _end_to_end("str", [np.frombuffer(text.encode(), "uint8") for text in entries])
+        if all(isinstance(entry, bytes) for entry in entries):
+            return _end_to_end("bytes", [np.frombuffer(data, "uint8") for data in entries])
+
+    if tokens:
+        lists = _to_lists(entries, wanted)
+        if lists.values.dtype.kind not in "iu":
+            raise TypeError(f"tokens are integers, not {lists.values.dtype}")
+        return lists
+    if np.ndim(entries[0]) == 1 and (wanted.shape is None if wanted else not is_array):
+        return _to_lists(entries, wanted)
+    values = _to_numbers(entries, wanted)
+    return ColumnData(ColumnType(values.dtype.name, values.shape[1:]), values)
+
+
+def _to_lists(entries: Any, wanted: ColumnType | None) -> ColumnData:
+    if any(np.ndim(entry) != 1 for entry in entries):
+        raise ValueError("give a flat list of numbers for each sample")
+    lists = [_to_numbers(entry, wanted) for entry in entries if len(entry)]
+    if not lists:
+        if wanted is None:
+            raise ValueError("all its lists are empty, so the first episode cannot set its type")
+        lists = [np.empty(0, wanted.stored_dtype)]
+    values = np.concatenate(lists)
+    offsets = _offsets([len(entry) for entry in entries])
+    return ColumnData(ColumnType(values.dtype.name, None), values, offsets)
+
+
+def _to_numbers(entries: Any, wanted: ColumnType | None) -> NDArray[Any]:
+    """Arrays keep their type. Python's numbers have no width, and take the column's if they fit."""
+    values = np.asarray(entries)
+    if values.dtype.kind not in "biuf" or values.itemsize > 8:
+        raise TypeError(f"give numbers, strings or bytes, all of one kind, not {entries!r:.60}")
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    if wanted is None or wanted.dtype in TEXT_TYPES or not _is_plain_python(entries):
+        return values
+    with np.errstate(all="ignore"):
+        cast = values.astype(wanted.dtype)
+    if cast.dtype.kind == "f":
+        fits = np.array_equal(np.isfinite(cast), np.isfinite(values))
+    else:
+        fits = values.dtype.kind != "f" and np.array_equal(cast, values)
+    return cast if fits else values
+
+
+def _is_plain_python(entries: Any) -> bool:
+    while isinstance(entries, list | tuple) and entries:
+        entries = entries[0]
+    return type(entries) in (bool, int, float)
+
+
+def _end_to_end(dtype: str, pieces: list[NDArray[np.uint8]]) -> ColumnData:
+    offsets = _offsets([len(piece) for piece in pieces])
+    return ColumnData(ColumnType(dtype, None), np.concatenate(pieces), offsets)
+
+
+def _offsets(lengths: Sequence[int] | Ints) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _check_lengths(columns: Columns) -> None:
+    for (name, column), (other_name, other) in pairwise(columns.items()):
+        if column.samples != other.samples:
+            raise DataError(
+                f"column {name!r} has {column.samples} entries and {other_name!r} has "
+                f"{other.samples}: give every column one entry for each sample"
+            )
+    if "input_ids" in columns and "labels" in columns:
+        differ = np.flatnonzero(columns["input_ids"].offsets != columns["labels"].offsets)
+        if len(differ):
+            raise DataError(
+                f"sample {differ[0] - 1} has 'labels' and 'input_ids' of different lengths: "
+                "give one label for each token, and -100 where there is no loss"
+            )

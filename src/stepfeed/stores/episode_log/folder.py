@@ -1,0 +1,202 @@
+"""A log's folder: what it holds now, and the durable ways to change it.
+
+Readers take no lock. A file appears whole or not at all, and is deleted only once the manifest
+has stopped needing it, so a reader that misses a file finds its episodes by looking again.
+"""
+
+import errno
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+
+from stepfeed._types import Ints
+from stepfeed.errors import StoreError
+from stepfeed.stores.episode_log.manifest import MANIFEST, Entry, Manifest, tail_name
+from stepfeed.stores.episode_log.segment import Segment
+
+Result = TypeVar("Result")
+
+_MOST_MAPPINGS = 4096  # of the 65,000 that a process may hold
+_LOCK_PATIENCE = 120.0  # seconds; the lock is held for milliseconds
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The log at one moment."""
+
+    text: bytes  # of the manifest, to tell when it changes
+    manifest: Manifest
+    entries: tuple[Entry, ...]  # the manifest's, then the tail
+
+    @property
+    def episode_count(self) -> int:
+        return self.entries[-1].stop_episode if self.entries else self.manifest.first_episode
+
+    @property
+    def row_count(self) -> int:
+        return self.entries[-1].stop_row if self.entries else self.manifest.first_row
+
+    @cached_property
+    def stop_rows(self) -> Ints:
+        return np.array([entry.stop_row for entry in self.entries], np.int64)
+
+
+class Folder:
+    """Its state is replaced and never changed, so threads and forks need no lock to share it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.segments = path / "segments"
+        self._manifest = path / MANIFEST
+        self._mapped: dict[str, Segment] = {}
+        if not self._manifest.exists():
+            self._create()
+        self._snapshot = self._without_tail(self._read_manifest())
+        self.id = self._snapshot.manifest.id
+
+    def look(self) -> Snapshot:
+        """Return what the log holds now."""
+        snapshot = self._snapshot
+        while True:
+            snapshot = self._follow_tail(snapshot)
+            # Compaction also makes the tail seem to end, but not without changing the manifest.
+            if (text := self._read_manifest()) == snapshot.text:
+                self._snapshot = snapshot
+                return snapshot
+            snapshot = self._without_tail(text)
+            if snapshot.manifest.id != self.id:
+                raise StoreError(f"{self.path} now holds another episode log: open it again")
+            names = {entry.name for entry in snapshot.entries}
+            self._mapped = {
+                name: kept for name, kept in self._mapped.copy().items() if name in names
+            }
+
+    def consistently(self, action: Callable[[Snapshot], Result]) -> Result:
+        """Run `action` on a snapshot, and again on the next if a segment was merged meanwhile."""
+        while True:
+            snapshot = self.look()
+            try:
+                return action(snapshot)
+            except FileNotFoundError as error:
+                if self.look().text == snapshot.text:
+                    raise StoreError(
+                        f"episode log {self.path} has lost a segment ({error}): "
+                        "restore it from a copy"
+                    ) from error
+
+    def open(self, name: str) -> Segment:
+        if (segment := self._mapped.get(name)) is None:
+            if len(self._mapped) >= _MOST_MAPPINGS:
+                self._mapped = {}
+            segment = self._mapped[name] = Segment.open(self.segments / name)
+        return segment
+
+    @contextmanager
+    def locked(self) -> Iterator[Snapshot]:
+        """Keep others from numbering an episode or replacing the manifest."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self.path / "append.lock")
+        try:
+            lock.acquire(timeout=_LOCK_PATIENCE, poll_interval=0.001)
+        except Timeout:
+            raise StoreError(
+                f"another process has held {lock.lock_file} for {_LOCK_PATIENCE:g} s: "
+                "resume or end the writer that is suspended"
+            ) from None
+        try:
+            yield self.look()
+        finally:
+            lock.release()
+
+    @contextmanager
+    def draft(self, write: Callable[[IO[bytes]], object]) -> Iterator[Path]:
+        """Yield a file that is safely on the disk, for the caller to link under its real name."""
+        path = self.segments / f"{uuid.uuid4().hex}.draft"
+        try:
+            with path.open("xb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def update(self, snapshot: Snapshot, **changes: Any) -> None:
+        """Replace the manifest of `snapshot`, which must come from `locked`."""
+        text = replace(snapshot.manifest, **changes).to_bytes()
+        with self.draft(lambda file: file.write(text)) as draft:
+            draft.replace(self._manifest)
+        sync_folder(self.path)
+
+    @contextmanager
+    def explaining(self, action: str) -> Iterator[None]:
+        """Turn the system's errors into ours."""
+        try:
+            yield
+        except StoreError:
+            raise
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            fix = "free some disk space or trim the log" if full else "check the folder"
+            raise StoreError(
+                f"cannot {action} the episode log {self.path} ({error.strerror or error}): "
+                f"{fix}, then try again. No earlier episode is harmed"
+            ) from error
+
+    def _create(self) -> None:
+        text = Manifest(id=uuid.uuid4().hex).to_bytes()
+        with self.explaining("create"):
+            self.segments.mkdir(parents=True, exist_ok=True)
+            if any(self.segments.glob("*.arrow")) and not self._manifest.exists():
+                raise StoreError(
+                    f"{self.path} has segments but no {MANIFEST}: restore it from a copy, "
+                    "or choose another folder"
+                )
+            with self.draft(lambda file: file.write(text)) as draft, suppress(FileExistsError):
+                os.link(draft, self._manifest)  # of several who create the log, the first wins
+            sync_folder(self.path)
+            sync_folder(self.path.parent)
+
+    def _read_manifest(self) -> bytes:
+        try:
+            return self._manifest.read_bytes()
+        except OSError as error:
+            raise StoreError(
+                f"cannot read {self._manifest} ({error.strerror}): was the log moved or deleted?"
+            ) from error
+
+    def _without_tail(self, text: bytes) -> Snapshot:
+        manifest = Manifest.from_bytes(text, self._manifest)
+        return Snapshot(text, manifest, manifest.entries)
+
+    def _follow_tail(self, snapshot: Snapshot) -> Snapshot:
+        episode, row, tail = snapshot.episode_count, snapshot.row_count, []
+        with suppress(FileNotFoundError):
+            while True:
+                name = tail_name(episode)
+                size = (self.segments / name).stat().st_size
+                segment = self.open(name)
+                stop_episode, stop_row = (
+                    episode + segment.episode_count,
+                    row + len(segment.episodes),
+                )
+                tail.append(Entry(name, episode, stop_episode, row, stop_row, size))
+                episode, row = stop_episode, stop_row
+        return replace(snapshot, entries=(*snapshot.entries, *tail)) if tail else snapshot
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

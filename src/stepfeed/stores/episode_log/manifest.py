@@ -1,0 +1,70 @@
+"""The manifest: the one file of a log that is ever replaced.
+
+It lists the segments that compaction has seen. The tail follows them: a file for each later
+append, named after its first episode, so that an append leaves the manifest alone.
+"""
+
+import json
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import NamedTuple
+
+from stepfeed.errors import StoreError
+from stepfeed.stores.episode_log.columns import Schema, schema_from_json
+
+MANIFEST = "episode-log.json"
+_FORMAT = 1
+
+
+def is_episode_log(path: str | os.PathLike[str]) -> bool:
+    """Return whether `path` is the folder of an `EpisodeLog`."""
+    return Path(path, MANIFEST).is_file()
+
+
+class Entry(NamedTuple):
+    """A segment's file, and its place in the log."""
+
+    name: str
+    first_episode: int
+    stop_episode: int
+    first_row: int
+    stop_row: int
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    columns: Schema | None = None  # set by the first append
+    first_episode: int = 0  # those before it are trimmed
+    first_row: int = 0
+    finished: bool = False
+    entries: tuple[Entry, ...] = ()
+
+    def to_bytes(self) -> bytes:
+        content = {field.name: getattr(self, field.name) for field in fields(self)}
+        return json.dumps({"format": _FORMAT, **content}).encode()
+
+    @classmethod
+    def from_bytes(cls, text: bytes, path: Path) -> "Manifest":
+        try:
+            content = json.loads(text)
+            if (version := content.pop("format")) > _FORMAT:
+                raise StoreError(
+                    f"{path} has format {version}, and this stepfeed reads up to {_FORMAT}: "
+                    "upgrade stepfeed"
+                )
+            content["columns"] = content["columns"] and schema_from_json(content["columns"])
+            content["entries"] = tuple(Entry(*entry) for entry in content["entries"])
+            return cls(**content)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise StoreError(f"{path} is damaged ({error!r}): restore it from a copy") from error
+
+
+def tail_name(first_episode: int) -> str:
+    return f"{first_episode:012d}.arrow"
+
+
+def merged_name(first_episode: int, stop_episode: int) -> str:
+    return f"{first_episode:012d}-{stop_episode:012d}.arrow"
