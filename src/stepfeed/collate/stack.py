@@ -1,0 +1,56 @@
+"""Samples that are not tokens -> arrays where their shapes agree, and lists where not."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+
+def stack_samples(samples: Sequence[Any]) -> Any:
+    """Stack dicts, arrays and tuples of arrays. Anything else stays a list.
+
+    >>> stack_samples([{"x": [1.0, 2.0], "name": "a"}, {"x": [3.0, 4.0], "name": "b"}])
+    {'x': array([[1., 2.],
+           [3., 4.]]), 'name': ['a', 'b']}
+    >>> stack_samples(["a", "b"])
+    ['a', 'b']
+    """
+    first = samples[0]
+    parts = first if isinstance(first, tuple) else [first]
+    if isinstance(first, Mapping) or any(getattr(part, "ndim", 0) for part in parts):
+        return stack_field(samples)
+    return list(samples)
+
+
+def stack_field(values: Sequence[Any]) -> Any:
+    """Stack one value of each sample, field by field if they have fields."""
+    first = values[0]
+    if isinstance(first, Mapping):
+        if all(isinstance(value, Mapping) and value.keys() == first.keys() for value in values):
+            return {name: stack_field([value[name] for value in values]) for name in first}
+    elif isinstance(first, tuple):
+        if all(isinstance(value, tuple) and len(value) == len(first) for value in values):
+            fields = [stack_field(field) for field in zip(*values, strict=True)]
+            return getattr(first, "_make", tuple)(fields)  # a named tuple keeps its names
+    elif (torch := sys.modules.get("torch")) and isinstance(first, torch.Tensor):
+        if all(torch.is_tensor(value) and value.shape == first.shape for value in values):
+            return torch.stack(list(values))
+    elif is_numeric(first):
+        try:
+            stacked = np.array(values)
+        except ValueError:  # their shapes differ
+            return list(values)
+        if stacked.dtype.kind not in "OSU":
+            return stacked
+    return list(values)
+
+
+def is_numeric(value: Any) -> bool:
+    """Return whether a value is a number, or a list or array of numbers."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSU"
+    return isinstance(value, Number | list) or hasattr(value, "__dlpack__")

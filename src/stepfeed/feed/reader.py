@@ -1,0 +1,141 @@
+"""A rank's micro-batches -> their collated data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepfeed._samples import Samples
+from stepfeed.batching.layout import Layout
+from stepfeed.batching.micro_batch import MicroBatch
+from stepfeed.collate.arrays import TokenArrays
+from stepfeed.collate.default import collate_default
+from stepfeed.errors import SettingError, StepfeedError, suggest
+from stepfeed.feed.loader import Loader, Watcher, failure, list_names, sample_seeds
+from stepfeed.stores.protocol import Column, Grows, HasTokens, Store
+from stepfeed.stores.sequence import has_parameter
+
+Collate = Callable[..., Any]
+
+
+class Reader:
+    """Reads the samples of some micro-batches, and no others."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        stores: Sequence[Store],
+        layout: Layout,
+        collate: Collate | Mapping[str, Collate | None] | None,
+        seed: int,
+        sizes: Sequence[Column | None] | None = None,
+    ) -> None:
+        """`sizes` has an entry for each source whose sizes are not its store's own."""
+        sizes = sizes or [None] * len(stores)
+        self.seed = seed
+        self._collates = collates_by_source(names, collate)
+        self._takes_seeds = [f is not None and has_parameter(f, "seeds") for f in self._collates]
+        self._loaders = [Loader(*source, seed) for source in zip(stores, sizes, strict=True)]
+        # The sources whose tokens go straight into the arrays, with no object for each sample.
+        self._direct = {
+            source: store
+            for source, store in enumerate(stores)
+            if isinstance(store, HasTokens) and self._collates[source] is sizes[source] is None
+        }
+        self._growing = [source for source, store in enumerate(stores) if isinstance(store, Grows)]
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether any sample passes through code that holds the GIL, bar a growing store's."""
+        native = {*self._direct, *self._growing}
+        return any(self._collates) or len(native) < len(self._loaders)
+
+    def read(self, samples: Samples, micro_batches: Sequence[MicroBatch]) -> list[Any]:
+        """Return the data of each micro-batch, whose members index `samples`."""
+        if not micro_batches:
+            return []
+        members = samples[np.concatenate([micro.members for micro in micro_batches])]
+        groups = list(members.by_source())
+        if all(source in self._direct for source, _ in groups):
+            arrays = TokenArrays(micro_batches)
+            for source, positions in groups:
+                _, rows, starts, stops, _ = members.table.take(positions, axis=0).T.copy()
+                self._direct[source].copy_tokens(
+                    rows, starts, stops, arrays.offsets[positions], arrays.ids, arrays.labels
+                )
+            return arrays.finish()
+        examples, batches, first = self.examples(members), [], 0
+        for micro in micro_batches:
+            span = slice(first, first + len(micro.members))
+            batches.append(self.collate(examples[span], members[span], micro))
+            first = span.stop
+        return batches
+
+    def examples(
+        self,
+        samples: Samples,
+        ready: Mapping[int, list[Any]] | None = None,
+        watch: Watcher | None = None,
+    ) -> list[Any]:
+        """Return the samples cut, but not collated. Those of the `ready` sources are given."""
+        examples: list[Any] = [None] * len(samples)
+        for source, positions in samples.by_source():
+            if ready and source in ready:
+                loaded = ready[source]
+            else:
+                loaded = self._loaders[source].load(samples[positions], watch)
+            for position, example in zip(positions.tolist(), loaded, strict=True):
+                examples[position] = example
+        return examples
+
+    def growing_examples(self, samples: Samples) -> dict[int, list[Any]]:
+        """Load what a worker process cannot: its copy of a growing store is out of date."""
+        return {
+            source: self._loaders[source].load(samples[positions])
+            for source, positions in samples.by_source()
+            if source in self._growing
+        }
+
+    def collate(self, examples: list[Any], names: Samples, micro: MicroBatch) -> Any:
+        source, *others = sorted(set(names.sources.tolist()))
+        collate = self._collates[source]
+        for other in others:
+            if self._collates[other] != collate:
+                raise SettingError(
+                    f"sources {names.names[source]!r} and {names.names[other]!r} share a "
+                    "micro-batch, but not a collate: give them one, or take each step from one "
+                    'source with Blend(per="step")'
+                )
+        try:
+            if collate is None:
+                return collate_default(examples, names, micro)
+            if self._takes_seeds[source]:
+                return collate(examples, seeds=sample_seeds(names, self.seed))
+            return collate(examples)
+        except Exception as error:
+            if collate is None and isinstance(error, StepfeedError):
+                raise
+            raise failure(f"collating {list_names(names)}", error) from error
+
+    def describe(self, samples: Samples, source: int, row: int) -> str:
+        """Name the one of `samples` that has this source and row."""
+        [position, *_] = np.flatnonzero((samples.sources == source) & (samples.rows == row))
+        return self._loaders[source].describe(samples[int(position)])
+
+
+def collates_by_source(
+    names: Sequence[str], collate: Collate | Mapping[str, Collate | None] | None
+) -> list[Collate | None]:
+    """Return each source's collate, None standing for the default."""
+    by_name = collate if isinstance(collate, Mapping) else dict.fromkeys(names, collate)
+    for name, function in by_name.items():
+        if name not in names:
+            raise SettingError(
+                f"collate names {name!r}, which is no source: {suggest(name, names)}"
+            )
+        if function is not None and not callable(function):
+            raise SettingError(
+                f"collate must be a function of a list of samples, or a dict of them by source, "
+                f"not {function!r:.60}"
+            )
+    return [by_name.get(name) for name in names]

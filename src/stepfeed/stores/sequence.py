@@ -1,0 +1,86 @@
+"""A Python sequence as a store."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepfeed._types import Ints
+from stepfeed.errors import WorkerError
+from stepfeed.stores.protocol import Column
+
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    """Return whether a user's function asks for the argument `name`."""
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a built-in with no signature
+        return False
+
+
+class Constant:
+    """The same number for every row."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def __getitem__(self, rows: Ints, /) -> Ints:
+        return np.full(len(rows), self.value, np.int64)
+
+
+class SequenceStore:
+    """Anything with a length and an index. Its samples are loaded one by one.
+
+    Its `fingerprint` may rest on a few samples only. `cache_key` stands for all of them, and is
+    None where nothing does, so that nothing measured from them is kept on disk.
+    """
+
+    def __init__(self, data: Any, source: str, cache_key: str | None = None) -> None:
+        self.sizes: Column = Constant(1)
+        self.fingerprint = ""
+        self.cache_key = cache_key
+        self._data = data
+        self._source = source
+        self._length = len(data)
+        self.takes_seed = has_parameter(data.__getitem__, "seed")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def sample(self, row: int, seed: int = 0) -> Any:
+        """Load one sample. A `__getitem__` that has a parameter named `seed` gets it."""
+        try:
+            return self._data.__getitem__(row, seed=seed) if self.takes_seed else self._data[row]
+        except Exception as error:
+            raise WorkerError(
+                f"reading source {self._source!r}, row {row} failed with "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def read(self, rows: Ints, /) -> Sequence[Any]:
+        return [self.sample(row) for row in rows.tolist()]
+
+    def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
+        return stops - starts
+
+
+class TokenSequenceStore(SequenceStore):
+    """A sequence of token samples."""
+
+    # Counts the targets of [start, stop) of a sample; None if all tokens but the first are.
+    count: Callable[[Any, int, int], int] | None = None
+    whole_targets: Column | None = None  # of each uncut row, if they have been counted
+
+    def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
+        if self.count is None:
+            return np.maximum(stops - starts - 1, 0)
+        if self.whole_targets is None:
+            counts, unknown = np.empty(len(rows), np.int64), np.ones(len(rows), bool)
+        else:
+            counts = np.array(self.whole_targets[rows], np.int64)
+            unknown = stops - starts != self.sizes[rows]
+        for index in np.flatnonzero(unknown).tolist():
+            [sample] = self.read(rows[index : index + 1])
+            counts[index] = self.count(sample, int(starts[index]), int(stops[index]))
+        return counts
