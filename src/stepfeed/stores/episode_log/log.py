@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
+from stepfeed.collate.tokens import MASKS, count_targets
 from stepfeed.errors import SettingError, StoreError
+from stepfeed.stores.episode_columns import TOKENS, Schema, check_episodes, list_episodes, schema_of
 from stepfeed.stores.episode_log import upkeep
-from stepfeed.stores.episode_log.columns import Columns, Schema, schema_of, to_columns
 from stepfeed.stores.episode_log.folder import Folder, Snapshot, sync_folder
 from stepfeed.stores.episode_log.manifest import Entry, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 from stepfeed.stores.protocol import Column
-
-_MASKED = -100
 
 
 class EpisodeLog:
@@ -65,15 +64,13 @@ class EpisodeLog:
 
     def extend(self, episodes: Iterable[Mapping[str, Any]]) -> range:
         """Write many episodes, all or none, for the cost of one. Return their numbers."""
-        if isinstance(episodes, Mapping):
-            raise SettingError("extend takes a list of episodes: use append for one")
-        episodes = list(episodes)
+        episodes = list_episodes(episodes)
         with self._folder.explaining("append to"):
             while True:
                 snapshot = self._folder.look()
                 if not episodes:
                     return range(snapshot.episode_count, snapshot.episode_count)
-                segment = _to_segment(episodes, snapshot.manifest.columns)
+                segment = Segment.of_episodes(check_episodes(episodes, snapshot.manifest.columns))
                 if before := self._publish(segment):
                     break
             sync_folder(self._folder.segments)
@@ -153,15 +150,7 @@ class EpisodeLog:
 
     def read(self, rows: Ints | Iterable[int], /) -> list[dict[str, Any]]:
         """Return each row as a dict of its columns."""
-        rows = _as_rows(rows)
-        samples: list[dict[str, Any]] = [{} for _ in range(len(rows))]
-        for entry, segment, positions in self._locate(rows):
-            chosen = [samples[position] for position in positions.tolist()]
-            local_rows = rows[positions] - entry.first_row
-            for name, column in segment.columns.items():
-                for sample, value in zip(chosen, column.take(local_rows), strict=True):
-                    sample[name] = value
-        return samples
+        return self._read(_as_rows(rows), None)
 
     @property
     def sizes(self) -> Column:
@@ -170,16 +159,13 @@ class EpisodeLog:
 
     def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
         schema = self._schema()
-        if "input_ids" not in schema:
+        if TOKENS not in schema:
             return stops - starts
-        targets = np.maximum(stops - starts - 1, 0)
-        if "labels" in schema:
-            for entry, segment, positions in self._locate(rows):
-                labels = segment.columns["labels"].take(rows[positions] - entry.first_row)
-                for position, row_labels in zip(positions.tolist(), labels, strict=True):
-                    shifted = row_labels[starts[position] + 1 : stops[position]]
-                    targets[position] = np.count_nonzero(shifted != _MASKED)
-        return targets
+        if schema.keys().isdisjoint(("labels", *MASKS)):
+            return np.maximum(stops - starts - 1, 0)
+        samples = self._read(rows, (TOKENS, "labels", *MASKS))
+        counts = map(count_targets, samples, starts.tolist(), stops.tolist())
+        return np.fromiter(counts, np.int64, len(rows))
 
     def column(self, name: str, /) -> Column | None:
         kind = self._schema().get(name)
@@ -210,12 +196,23 @@ class EpisodeLog:
     def _schema(self) -> Schema:
         return self._folder.look().manifest.columns or {}
 
+    def _read(self, rows: Ints, names: Container[str] | None) -> list[dict[str, Any]]:
+        samples: list[dict[str, Any]] = [{} for _ in range(len(rows))]
+        for entry, segment, positions in self._locate(rows):
+            chosen = [samples[position] for position in positions.tolist()]
+            local_rows = rows[positions] - entry.first_row
+            for name, column in segment.columns.items():
+                if names is None or name in names:
+                    for sample, value in zip(chosen, column.take(local_rows), strict=True):
+                        sample[name] = value
+        return samples
+
     def _sizes(self, rows: Ints) -> Ints:
         sizes = np.ones(len(rows), np.int64)
-        if "input_ids" in self._schema():
+        if TOKENS in self._schema():
             for entry, segment, positions in self._locate(rows):
                 local_rows = rows[positions] - entry.first_row
-                sizes[positions] = segment.columns["input_ids"].lengths(local_rows)
+                sizes[positions] = segment.columns[TOKENS].lengths(local_rows)
         return sizes
 
     def _locate(self, rows: Ints) -> list[tuple[Entry, Segment, Ints]]:
@@ -266,11 +263,3 @@ def _group(keys: NDArray[np.intp]) -> Iterator[tuple[int, Ints]]:
         if count:
             yield key, order[start : start + count]
             start += count
-
-
-def _to_segment(episodes: list[Mapping[str, Any]], schema: Schema | None) -> Segment:
-    checked: list[Columns] = []
-    for episode in episodes:
-        checked.append(to_columns(episode, schema))
-        schema = schema or schema_of(checked[0])
-    return Segment.of_episodes(checked)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepfeed.errors import StoreError
-from stepfeed.stores.episode_log.columns import Schema, schema_from_json
+from stepfeed.stores.episode_columns import Schema, schema_from_json
 
 MANIFEST = "episode-log.json"
 _FORMAT = 1

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepfeed._types import Ints
 from stepfeed.errors import StoreError
-from stepfeed.stores.episode_log.columns import (
+from stepfeed.stores.episode_columns import (
     ColumnData,
     Columns,
     ColumnType,

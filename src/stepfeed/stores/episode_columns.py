@@ -1,6 +1,6 @@
 """An episode as its writer gives it -> arrays of the same types in every episode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from stepfeed._types import Ints
 from stepfeed.errors import DataError
 
-TOKEN_COLUMNS = ("input_ids", "labels")
+TOKENS = "input_ids"
 TEXT_TYPES = ("str", "bytes")
 
 
@@ -100,6 +100,21 @@ def concatenate(parts: Sequence[Columns]) -> Columns:
     return joined
 
 
+def list_episodes(episodes: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    if isinstance(episodes, Mapping):
+        raise DataError("extend takes a list of episodes: use append for one")
+    return list(episodes)
+
+
+def check_episodes(episodes: Iterable[Mapping[str, Any]], schema: Schema | None) -> list[Columns]:
+    """Return the episodes as arrays. Without a `schema`, the first of them sets it."""
+    checked: list[Columns] = []
+    for episode in episodes:
+        checked.append(to_columns(episode, schema))
+        schema = schema or schema_of(checked[0])
+    return checked
+
+
 def to_columns(episode: Mapping[str, Any], schema: Schema | None) -> Columns:
     """Check an episode against `schema`, or find its types if it is the first.
 
@@ -119,11 +134,14 @@ def to_columns(episode: Mapping[str, Any], schema: Schema | None) -> Columns:
             f"this episode has the columns {list(episode)}, and earlier ones have {list(schema)}: "
             "give the same columns, or start a new store"
         )
-    columns = {}
-    for name in schema or episode:
+    columns: Columns = {}
+    for name in schema or sorted(episode, key=lambda name: name != TOKENS):
         wanted = schema[name] if schema else None
         try:
-            columns[name] = column = _to_column(episode[name], wanted, name in TOKEN_COLUMNS)
+            if name == TOKENS:
+                columns[name] = column = _to_tokens(episode[name], wanted)
+            else:
+                columns[name] = column = _to_column(episode[name], wanted, columns.get(TOKENS))
         except (TypeError, ValueError, RuntimeError) as error:  # tensors raise all three
             raise DataError(f"column {name!r} cannot be stored: {error}") from error
         if wanted and column.type != wanted:
@@ -135,34 +153,49 @@ def to_columns(episode: Mapping[str, Any], schema: Schema | None) -> Columns:
     return columns
 
 
-def _to_column(entries: Any, wanted: ColumnType | None, tokens: bool) -> ColumnData:
-    is_array = hasattr(entries, "__array__")
-    if is_array:
+def _to_tokens(entries: Any, wanted: ColumnType | None) -> ColumnData:
+    lists = _to_lists(_to_entries(entries), wanted)
+    if lists.values.dtype.kind not in "iu":
+        raise TypeError(f"tokens are integers, not {lists.values.dtype}")
+    return lists
+
+
+def _to_column(entries: Any, wanted: ColumnType | None, tokens: ColumnData | None) -> ColumnData:
+    entries = _to_entries(entries)
+    if all(isinstance(entry, str) for entry in entries):
+        return _end_to_end("str", [np.frombuffer(text.encode(), "uint8") for text in entries])
+    if all(isinstance(entry, bytes) for entry in entries):
+        return _end_to_end("bytes", [np.frombuffer(data, "uint8") for data in entries])
+    if np.ndim(entries[0]) == 1 and (
+        wanted.shape is None if wanted else _may_vary(entries, tokens)
+    ):
+        return _to_lists(entries, wanted)
+    values = _to_numbers(entries, wanted)
+    return ColumnData(ColumnType(values.dtype.name, values.shape[1:]), values)
+
+
+def _to_entries(entries: Any) -> Any:
+    """Return an array of numbers, or a list."""
+    if hasattr(entries, "__array__"):
         entries = np.asarray(entries)
-        if entries.dtype.kind in "OSUT":
-            entries, is_array = entries.tolist(), False
-    if not (entries.ndim if is_array else isinstance(entries, list | tuple)):
+        if entries.dtype.kind in "OSUT" or not entries.ndim:
+            entries = entries.tolist()
+    if not isinstance(entries, list | tuple | range | np.ndarray):
         raise TypeError(
             f"give an array or list with one entry for each sample, not {entries!r:.40}"
         )
     if len(entries) == 0:
         raise ValueError("it is empty, and an episode needs at least one sample")
+    return list(entries) if isinstance(entries, range) else entries
 
-    if not is_array and not tokens:
-        if all(isinstance(entry, str) for entry in entries):
-            return _end_to_end("str", [np.frombuffer(text.encode(), "uint8") for text in entries])
-        if all(isinstance(entry, bytes) for entry in entries):
-            return _end_to_end("bytes", [np.frombuffer(data, "uint8") for data in entries])
 
-    if tokens:
-        lists = _to_lists(entries, wanted)
-        if lists.values.dtype.kind not in "iu":
-            raise TypeError(f"tokens are integers, not {lists.values.dtype}")
-        return lists
-    if np.ndim(entries[0]) == 1 and (wanted.shape is None if wanted else not is_array):
-        return _to_lists(entries, wanted)
-    values = _to_numbers(entries, wanted)
-    return ColumnData(ColumnType(values.dtype.name, values.shape[1:]), values)
+def _may_vary(rows: Any, tokens: ColumnData | None) -> bool:
+    """An array's width is fixed, unless it has a value for each token, or each but the first."""
+    if not isinstance(rows, np.ndarray):
+        return True
+    if tokens is None:
+        return False
+    return set((tokens.lengths(np.arange(tokens.samples)) - rows.shape[1]).tolist()) in ({0}, {1})
 
 
 def _to_lists(entries: Any, wanted: ColumnType | None) -> ColumnData:
@@ -218,11 +251,4 @@ def _check_lengths(columns: Columns) -> None:
             raise DataError(
                 f"column {name!r} has {column.samples} entries and {other_name!r} has "
                 f"{other.samples}: give every column one entry for each sample"
-            )
-    if "input_ids" in columns and "labels" in columns:
-        differ = np.flatnonzero(columns["input_ids"].offsets != columns["labels"].offsets)
-        if len(differ):
-            raise DataError(
-                f"sample {differ[0] - 1} has 'labels' and 'input_ids' of different lengths: "
-                "give one label for each token, and -100 where there is no loss"
             )

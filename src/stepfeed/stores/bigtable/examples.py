@@ -1,0 +1,90 @@
+"""Samples as tf.Example, without TensorFlow.
+
+As in Minigo, an array is one string of raw bytes, and a number is a list of one.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from stepfeed.stores.episode_columns import Columns, ColumnType, Schema, count_samples
+
+# For a table that stepfeed did not begin. The shapes depend on the board, so these come flat.
+MINIGO_SCHEMA = {"x": ColumnType("uint8", None), "pi": ColumnType("float32", None)}
+
+
+def encode_examples(columns: Columns) -> list[bytes]:
+    rows = np.arange(count_samples(columns))
+    examples = [_example_type()() for _ in rows]
+    for name, column in columns.items():
+        for example, value in zip(examples, column.take(rows), strict=True):
+            feature = example.features.feature[name]
+            if isinstance(value, np.floating):
+                feature.float_list.value.append(float(value))
+            elif isinstance(value, np.integer | np.bool_):
+                feature.int64_list.value.append(int(value.astype(np.int64)))
+            else:
+                feature.bytes_list.value.append(
+                    value.encode() if isinstance(value, str) else bytes(value)
+                )
+    return [example.SerializeToString(deterministic=True) for example in examples]
+
+
+def decode_example(serialized: bytes, schema: Schema) -> dict[str, Any]:
+    """Return the features of a tf.Example. Raises ValueError if it is none, or breaks `schema`."""
+    try:
+        features = _example_type().FromString(serialized).features.feature
+    except DecodeError as error:
+        raise ValueError("it is not a tf.Example") from error
+    return {name: _decode_feature(features[name], schema.get(name)) for name in sorted(features)}
+
+
+def _decode_feature(feature: Any, kind: ColumnType | None) -> Any:
+    which = feature.WhichOneof("kind") or "bytes_list"
+    values = getattr(feature, which).value[:]
+    if which != "bytes_list":
+        numbers = np.array(values, np.float32 if which == "float_list" else np.int64)
+        if kind and kind.shape == () and which == "int64_list":
+            numbers = numbers.astype(kind.dtype)
+        return numbers[0] if len(numbers) == 1 else numbers
+    if len(values) != 1:
+        return values
+    if kind is None or kind.dtype == "bytes":
+        return values[0]
+    if kind.dtype == "str":
+        return values[0].decode()
+    array = np.frombuffer(bytearray(values[0]), kind.dtype)
+    return array if kind.shape is None else array.reshape(kind.shape)
+
+
+@cache
+def _example_type() -> Any:
+    """Build the message in a pool of its own, where it cannot clash with TensorFlow's."""
+    field = descriptor_pb2.FieldDescriptorProto
+    one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+
+    feature = file.message_type.add(name="Feature")
+    feature.oneof_decl.add(name="kind")
+    lists = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int64": field.TYPE_INT64}
+    for number, (name, element) in enumerate(lists.items(), start=1):
+        values = file.message_type.add(name=f"{name.title()}List")
+        values.field.add(name="value", number=1, label=many, type=element)
+        feature.field.add(
+            name=f"{name}_list", number=number, label=one, type_name=values.name, oneof_index=0
+        )
+
+    features = file.message_type.add(name="Features")
+    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
+    entry.field.add(name="key", number=1, label=one, type=field.TYPE_STRING)
+    entry.field.add(name="value", number=2, label=one, type_name="Feature")
+    features.field.add(name="feature", number=1, label=many, type_name=entry.name)
+    example = file.message_type.add(name="Example")
+    example.field.add(name="features", number=1, label=one, type_name="Features")
+
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -1,0 +1,103 @@
+"""Minigo's layout: the keys and cells of games, of their counts and of the table's state."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stepfeed.errors import DataError, StoreError
+from stepfeed.stores.bigtable.table import Cell, Column, Table
+
+FAMILIES = ("metadata", "tfexample")
+EXAMPLE = Column("tfexample", "example")
+MOVE = Column("metadata", "move")
+MOVE_COUNT = Column("metadata", "move_count")
+
+STATE = b"table_state"
+COUNTER = Column("metadata", "game_counter")
+WATERMARK = Column("metadata", "wait_for_game_number")
+# Cells of our own, which Minigo never looks at.
+IDENTITY = Column("metadata", "stepfeed_id")
+SCHEMA = Column("metadata", "stepfeed_columns")
+FINAL_COUNT = Column("metadata", "stepfeed_finished")
+
+# A row's number is game * ROWS_PER_GAME + move, so it needs no count of any earlier game.
+ROWS_PER_GAME = 100_000
+
+_COUNT_KEY = re.compile(rb"ct_(\d{10})_(\d+)")
+
+
+def move_key(row: int) -> bytes:
+    return b"g_%010d_m_%03d" % divmod(row, ROWS_PER_GAME)
+
+
+def game_prefix(game: int) -> bytes:
+    return b"g_%010d_" % game
+
+
+def count_key(game: int, moves: int) -> bytes:
+    return b"ct_%010d_%d" % (game, moves)
+
+
+def encode_number(number: int) -> bytes:
+    return number.to_bytes(8, "big", signed=True)
+
+
+class State(NamedTuple):
+    counter: int  # the last number that a live writer took; the importer stops one short of it
+    counted_at: int
+    watermark: int
+    final_count: int | None
+    identity: bytes | None
+    schema: bytes | None
+
+
+def read_state(table: Table) -> State:
+    row = table.read([STATE], [COUNTER, WATERMARK, FINAL_COUNT, IDENTITY, SCHEMA]).get(STATE, {})
+    absent = Cell(b"", 0)
+
+    def value(column: Column) -> bytes | None:
+        return row.get(column.name, absent).value or None
+
+    def number(column: Column) -> int | None:
+        if (found := value(column)) and len(found) != 8:
+            raise StoreError(
+                f"{table.address} has {found!r:.40} as its {column.name}: "
+                "write it as 8 bytes, big-endian"
+            )
+        return int.from_bytes(found, "big", signed=True) if found else None
+
+    return State(
+        counter=number(COUNTER) or 0,
+        counted_at=row.get(COUNTER.name, absent).written,
+        watermark=number(WATERMARK) or 0,
+        final_count=number(FINAL_COUNT),
+        identity=value(IDENTITY),
+        schema=value(SCHEMA),
+    )
+
+
+class Count(NamedTuple):
+    moves: int
+    written: int  # tells a game from another that took its number after a rollback
+
+
+def read_counts(table: Table, spans: Iterable[tuple[int, int]]) -> dict[int, Count]:
+    """Return the count of each game in the spans [first, stop) that has one now."""
+    keys = [(b"ct_%010d_" % first, b"ct_%010d_" % stop) for first, stop in spans]
+    counts: dict[int, Count] = {}
+    for key, row in table.scan(keys, [MOVE_COUNT]).items():
+        if match := _COUNT_KEY.fullmatch(key):
+            game, count = int(match[1]), Count(int(match[2]), row[MOVE_COUNT.name].written)
+            check_moves(count.moves, f"game {game:,} of {table.address}")
+            if game not in counts or count.written > counts[game].written:
+                counts[game] = count
+    return counts
+
+
+def read_counts_of(table: Table, games: Iterable[int]) -> dict[int, Count]:
+    return read_counts(table, [(game, game + 1) for game in games])
+
+
+def check_moves(moves: int, what: str) -> None:
+    if moves > ROWS_PER_GAME:
+        raise DataError(f"{what} has {moves:,} moves, over {ROWS_PER_GAME:,}: write it in parts")
