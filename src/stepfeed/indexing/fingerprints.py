@@ -1,10 +1,12 @@
-"""Names for Python data and functions, which change when those do."""
+"""Names for data and functions, which change when those do."""
 
 import dis
 import hashlib
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
+from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -14,6 +16,7 @@ from stepfeed._types import Ints
 from stepfeed.indexing.cache import digest
 from stepfeed.stores.protocol import Column
 
+_BLOCKS, _BLOCK_BYTES = 4, 4096
 _DEEPEST = 16
 # Names by which a function may reach past its sample, to files or to chance.
 _OUTSIDE = {"open", "load", "loadtxt", "fromfile", "memmap", "random", "eval", "globals", "hash"}
@@ -32,6 +35,17 @@ def column_digest(column: Column, length: int) -> str:
     hasher = hashlib.sha256()
     for first in range(0, len(values), 2**20):
         hasher.update(values[first : first + 2**20].astype("<i8").tobytes())
+    return hasher.hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """Name a file that is too large to read at each start, by its size and a few blocks."""
+    with path.open("rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        hasher = hashlib.sha256(b"%d:" % size)
+        for block in range(_BLOCKS):
+            file.seek(max(size - _BLOCK_BYTES, 0) * block // (_BLOCKS - 1))
+            hasher.update(file.read(_BLOCK_BYTES))
     return hasher.hexdigest()
 
 

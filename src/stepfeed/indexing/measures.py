@@ -29,6 +29,8 @@ def measure(store: Store, how: How, settings: IndexSettings, *, whole: bool = Fa
 
     Samples are read once. The result is kept on disk if nothing but the data can change it.
     """
+    if getattr(store, "sized_by", None) is how:
+        return store.sizes
     ruler = _Ruler(store, how, settings.source, whole)
     grows = isinstance(store, Grows)
     if (column := _given_column(store, how, settings.source)) is not None:
@@ -119,7 +121,7 @@ class _Ruler:
         fields = sample if isinstance(sample, Mapping) else _attributes(sample)
         value = find_field(fields, name)
         if value is MISSING or isinstance(value, bytes):  # it may lie in a JSON file of the sample
-            fields = {key: _parsed(part) for key, part in fields.items()}
+            fields = {key: parse_json(part) for key, part in fields.items()}
             value = find_field(fields, name)
         if value is MISSING:
             raise DataError(f"{self._place(row)}: {lacks(repr(name), fields)}")
@@ -147,7 +149,8 @@ def _attributes(sample: Any) -> Mapping[str, Any]:
     return sample._asdict() if hasattr(sample, "_asdict") else getattr(sample, "__dict__", {})
 
 
-def _parsed(value: Any) -> Any:
+def parse_json(value: Any) -> Any:
+    """Return what some bytes say in JSON; anything else, as it is."""
     try:
         return json.loads(value) if isinstance(value, bytes) else value
     except (ValueError, RecursionError):

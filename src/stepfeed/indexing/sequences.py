@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from stepfeed.collate.tokens import MASKS, count_targets, ids_of, is_token_sampl
 from stepfeed.errors import DataError, SettingError
 from stepfeed.indexing.cache import cached_array, digest
 from stepfeed.indexing.fingerprints import column_digest, samples_digest, spread_rows
-from stepfeed.indexing.measures import measure
+from stepfeed.indexing.measures import How, measure
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.shapes import (
     MISSING,
@@ -43,12 +43,7 @@ def open_sequence(data: Any, settings: IndexSettings, executor: Executor | None 
     if needs_indexing(first, settings):
         return _indexed(store, settings, executor)
     if settings.sizes is not None:
-        sizes = measure(store, settings.sizes, settings, whole=True)
-        if is_token_sample(first) and sizes[np.zeros(1, np.int64)] == len(ids_of(first)):
-            store = TokenSequenceStore(data, settings.source, key)
-            if isinstance(first, Mapping) and first.keys() & {"labels", *MASKS}:
-                store.count = count_targets
-        store.sizes = sizes
+        store = with_given_sizes(store, first, settings)
     elif is_token_sample(first):
         store = _scanned(data, settings, key)
     # Other kinds of sequence may be slow to read, or give something new at each reading.
@@ -82,6 +77,18 @@ def needs_indexing(first: Any, settings: IndexSettings) -> bool:
     return isinstance(first, str) or (
         isinstance(first, list) and find_shape([first], settings) == Shape("chat")
     )
+
+
+def with_given_sizes(store: SequenceStore, first: Any, settings: IndexSettings) -> SequenceStore:
+    """Apply `settings.sizes`. Integers are tokens only if their size is their number."""
+    sizes = measure(store, cast(How, settings.sizes), settings, whole=True)
+    if is_token_sample(first) and sizes[np.zeros(1, np.int64)] == len(ids_of(first)):
+        tokens = TokenSequenceStore(store.data, settings.source, store.cache_key)
+        if isinstance(first, Mapping) and first.keys() & {"labels", *MASKS}:
+            tokens.count = count_targets
+        tokens.find_column, store = store.find_column, tokens
+    store.sizes, store.sized_by = sizes, settings.sizes
+    return store
 
 
 def _by_position(data: Any, source: str) -> Any:

@@ -78,7 +78,7 @@ def _widen(address: int, kind: int, first: int, out: Ints) -> None:
 def locate_rows(first_rows: Ints, table: Ints, rows: Ints, places: Ints, done: int) -> int:
     """Fill `places` from position `done` on, and return the position where that stopped.
 
-    It stops at a row that does not exist, whose shard is not ready, or that leaves its shard.
+    It stops at a row that does not exist, whose shard is not ready, or that is damaged.
     """
     for position in range(done, len(rows)):
         row = rows[position]
@@ -93,9 +93,14 @@ def locate_rows(first_rows: Ints, table: Ints, rows: Ints, places: Ints, done: i
             return position
         row -= first_rows[shard]
         offsets, kind = table[shard, OFFSETS], table[shard, OFFSETS + 1]
-        begin = _load_count(offsets, kind, row) >> table[shard, OFFSET_SHIFT]
-        if table[shard, LENGTHS]:
+        begin = _load_count(offsets, kind, row)
+        if table[shard, LENGTHS]:  # offsets count bytes, and must agree with the lengths
             length = _load_count(table[shard, LENGTHS], table[shard, LENGTHS + 1], row)
+            shift = table[shard, OFFSET_SHIFT]
+            is_last = rows[position] + 1 == first_rows[shard + 1]
+            if not is_last and _load_count(offsets, kind, row + 1) - begin != length << shift:
+                return position
+            begin >>= shift
         else:
             length = _load_count(offsets, kind, row + 1) - begin
         if begin < 0 or not 0 <= length <= table[shard, TOKEN_COUNT] - begin:

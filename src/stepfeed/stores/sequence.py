@@ -38,9 +38,11 @@ class SequenceStore:
 
     def __init__(self, data: Any, source: str, cache_key: str | None = None) -> None:
         self.sizes: Column = Constant(1)
+        self.sized_by: object = None  # the `Source.sizes` that gave them
         self.fingerprint = ""
         self.cache_key = cache_key
-        self._data = data
+        self.find_column: Callable[[str], Column | None] | None = None
+        self.data = data
         self._source = source
         self._length = len(data)
         self.takes_seed = has_parameter(data.__getitem__, "seed")
@@ -51,7 +53,7 @@ class SequenceStore:
     def sample(self, row: int, seed: int = 0) -> Any:
         """Load one sample. A `__getitem__` that has a parameter named `seed` gets it."""
         try:
-            return self._data.__getitem__(row, seed=seed) if self.takes_seed else self._data[row]
+            return self.data.__getitem__(row, seed=seed) if self.takes_seed else self.data[row]
         except Exception as error:
             raise WorkerError(
                 f"reading source {self._source!r}, row {row} failed with "
@@ -63,6 +65,9 @@ class SequenceStore:
 
     def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
         return stops - starts
+
+    def column(self, name: str, /) -> Column | None:
+        return self.find_column(name) if self.find_column else None
 
 
 class TokenSequenceStore(SequenceStore):

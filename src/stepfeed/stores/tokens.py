@@ -41,6 +41,8 @@ class _OpenShards:
 class TokenStore:
     """A store over shards of `row_counts` rows each. `load(k)` opens shard k when first needed."""
 
+    most_open_shards = _MOST_OPEN_SHARDS
+
     def __init__(
         self, row_counts: ArrayLike, load: Callable[[int], TokenShard], fingerprint: str
     ) -> None:
@@ -52,9 +54,9 @@ class TokenStore:
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._close_shards()  # a copy must not use the original's addresses
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy must neither use the original's addresses nor carry its tokens along.
+        return self.__dict__ | {"_open": _OpenShards(np.zeros_like(self._open.table))}
 
     @property
     def sizes(self) -> Column:
@@ -103,7 +105,7 @@ class TokenStore:
 
     def _locate(self, rows: Ints) -> tuple[_OpenShards, Ints]:
         opened = self._open
-        if len(opened.shards) > _MOST_OPEN_SHARDS:
+        if len(opened.shards) > self.most_open_shards:
             opened = self._close_shards()
         places = np.empty((len(rows), 3), np.int64)
         done, retried = 0, -1
@@ -116,8 +118,8 @@ class TokenStore:
             number, row = self.shard_of(int(rows[done]))
             if done == retried:
                 raise DataError(
-                    f"{opened.shards[number].name} is damaged: its row {row} lies outside its "
-                    "tokens. Copy or build it again"
+                    f"{opened.shards[number].name} is damaged: the place of its row {row} makes no "
+                    "sense. Copy or build it again"
                 )
             self._open_shard(opened, number)
             retried = done
