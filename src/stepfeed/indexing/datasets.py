@@ -1,6 +1,7 @@
 """Opens a Hugging Face dataset, loaded or saved to disk, by its Arrow columns."""
 
 import json
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -40,6 +41,12 @@ class _Dataset:
 
     def __len__(self) -> int:
         return len(self.table if self.order is None else self.order)
+
+
+def is_dataset(data: object) -> bool:
+    library = sys.modules.get("datasets")  # if it is not loaded, nothing can be one of its objects
+    kinds = (getattr(library, name, None) for name in ("Dataset", "DatasetDict"))
+    return any(kind and isinstance(data, kind) for kind in kinds)
 
 
 def open_dataset(data: Any, settings: IndexSettings, executor: Executor | None = None) -> Store:

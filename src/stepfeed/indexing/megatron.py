@@ -36,10 +36,21 @@ class MegatronStore(TokenStore):
         return f"{self._pairs[shard].index}, sequence {sequence}"
 
 
+def is_megatron(path: Path) -> bool:
+    """Return whether a file is named like one of a pair."""
+    return path.suffix == ".idx" or (path.suffix == ".bin" and path.with_suffix(".idx").exists())
+
+
 def open_megatron(paths: Sequence[Path], settings: IndexSettings) -> MegatronStore:
-    """Return a store over the pairs whose `.idx` files are `paths`. Nothing is copied."""
+    """Return a store over the pairs that `paths` name, by either file or both."""
+    if strays := [path for path in paths if path.suffix not in (".idx", ".bin")]:
+        raise DataError(
+            f"source {settings.source!r} has {strays[0]} among Megatron's files: choose them with "
+            "a glob, such as *.idx"
+        )
+    indexes = dict.fromkeys(path.with_suffix(".idx") for path in paths)
     try:
-        store = MegatronStore([_Pair.open(path) for path in paths])
+        store = MegatronStore([_Pair.open(index) for index in indexes])
     except OSError as error:
         raise StoreError(f"source {settings.source!r}: {error}") from error
     if not len(store):
@@ -57,7 +68,7 @@ class _Pair:
 
     @classmethod
     def open(cls, index: Path) -> Self:
-        tokens = index.with_suffix(".BIN" if index.suffix == ".IDX" else ".bin")
+        tokens = index.with_suffix(".bin")
         with index.open("rb") as file:
             dtype, count = _read_header(index, file)
             needed = _bytes_needed(file, count, np.dtype(dtype).itemsize)

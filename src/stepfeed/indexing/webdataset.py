@@ -1,8 +1,9 @@
 """Opens WebDataset's tar shards where they lie. The index holds one number for each sample."""
 
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from numbers import Real
@@ -17,6 +18,8 @@ from stepfeed.errors import DataError, StoreError
 from stepfeed.indexing.cache import cached_array, digest
 from stepfeed.indexing.fingerprints import file_digest
 from stepfeed.indexing.measures import parse_json
+from stepfeed.indexing.pool import ProcessPool, usable_cores
+from stepfeed.indexing.progress import progress_bar
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.shapes import find_field
 from stepfeed.stores.protocol import Column, Store
@@ -30,14 +33,18 @@ _COMPRESSIONS = {
     b"BZh91AY": "bzip2",
 }
 _ROWS_A_BATCH = 256
+_BYTES_WORTH_PROCESSES = 2**26
 
 
 class WebDatasetStore(TarStore):
-    def __init__(self, paths: Sequence[Path], cache: Path, executor: Executor | None) -> None:
-        self._shards = [(path, _version_of(path)) for path in paths]
-        self._cache = cache
-        self.cache_key = digest("webdataset", _FORMAT, [version for _, version in self._shards])
-        table = cached_array(cache, self.cache_key, partial(self._join_tables, executor))
+    def __init__(
+        self, paths: Sequence[Path], settings: IndexSettings, executor: Executor | None
+    ) -> None:
+        self._paths = paths
+        self._cache, self._source = settings.cache.absolute(), settings.source
+        versions = [_version_of(path) for path in paths]
+        self.cache_key = digest("webdataset", _FORMAT, versions, file_digest(paths[0]))
+        table = cached_array(self._cache, self.cache_key, partial(self._join_tables, executor))
         counts, file_sizes, digests = table[: 3 * len(paths)].reshape(3, -1)
         fingerprint = digest("webdataset", digests.tolist(), counts.tolist())
         super().__init__(paths, counts, file_sizes, table[3 * len(paths) :], fingerprint)
@@ -46,26 +53,31 @@ class WebDatasetStore(TarStore):
         """Read a number from one small file of each sample, and leave the others unread."""
 
         def join() -> Floats:
-            return np.concatenate(self._of_each_shard(partial(_numbers, name), name, None))
+            return np.concatenate(self._of_each_shard(name, None))
 
         numbers = cached_array(self._cache, digest(self.cache_key, name), join)
         return None if np.isnan(numbers.min()) else numbers  # the samples will show what is wrong
 
     def _join_tables(self, executor: Executor | None) -> Ints:
         """Return each shard's sample count, size and digest, and then every sample's place."""
-        tables = self._of_each_shard(_scan, None, executor)
+        tables = self._of_each_shard(None, executor)
         counts = [len(table) - 2 for table in tables]
         sizes, digests = np.array([table[:2] for table in tables]).T
         return np.concatenate([counts, sizes, digests, *(table[2:] for table in tables)])
 
-    def _of_each_shard(
-        self, build: Callable[[Path], NDArray[Any]], name: str | None, executor: Executor | None
-    ) -> list[NDArray[Any]]:
-        """Build an array from every shard but those that it is kept for already."""
-        keys = [digest("tar", _FORMAT, version, name) for _, version in self._shards]
-        paths = [path.absolute() for path, _ in self._shards]
-        work = partial(_cached, self._cache.absolute(), build)
-        return list((executor.map if executor else map)(work, keys, paths))
+    def _of_each_shard(self, name: str | None, executor: Executor | None) -> list[NDArray[Any]]:
+        sizes = [path.stat().st_size for path in self._paths]
+        with ExitStack() as stack:
+            advance = stack.enter_context(progress_bar(self._source, sum(sizes)))
+            if executor is None and len(sizes) > 1 and sum(sizes) >= _BYTES_WORTH_PROCESSES:
+                executor = stack.enter_context(ProcessPool(min(usable_cores(), len(sizes))))
+            work = partial(_shard_array, self._cache, name)
+            done = (executor.map if executor else map)(work, map(Path.absolute, self._paths))
+            arrays = []
+            for size, array in zip(sizes, done, strict=True):
+                advance(size)
+                arrays.append(array)
+        return arrays
 
 
 def open_webdataset(
@@ -73,7 +85,7 @@ def open_webdataset(
 ) -> Store:
     """Return a store over tar shards. With a `field`, its text or tokens are indexed instead."""
     try:
-        store = WebDatasetStore(paths, settings.cache, executor)
+        store = WebDatasetStore(paths, settings, executor)
     except OSError as error:
         raise StoreError(f"source {settings.source!r}: {error}") from error
     if settings.field in ("text", None):
@@ -97,9 +109,11 @@ def _version_of(path: Path) -> tuple[str, int, int]:
     return path.name, status.st_size, status.st_mtime_ns
 
 
-def _cached(cache: Path, build: Callable[[Path], NDArray[Any]], key: str, path: Path) -> Any:
-    # Two shards may agree in name, size and time. A copy frees the mapping's descriptor.
-    return np.array(cached_array(cache, digest(key, file_digest(path)), partial(build, path)))
+def _shard_array(cache: Path, name: str | None, path: Path) -> NDArray[Any]:
+    """Return one shard's table, or its numbers of some name. Either is kept for the next time."""
+    key = digest("tar", _FORMAT, _version_of(path), file_digest(path), name)
+    build = partial(_scan, path) if name is None else partial(_numbers, name, path)
+    return np.array(cached_array(cache, key, build))  # a copy frees the mapping's descriptor
 
 
 def _scan(path: Path) -> Ints:
