@@ -1,0 +1,1 @@
+"""Files -> batches of records, one module a format."""

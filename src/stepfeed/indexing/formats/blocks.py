@@ -1,0 +1,72 @@
+"""What every format gives: blocks that any process can read, and the batches that they hold."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from stepfeed.errors import DataError
+
+BLOCK_BYTES = 1 << 20
+MAX_RECORD_BYTES = 128 << 20
+
+
+@dataclass
+class Batch:
+    """Records, and where in their file they stand."""
+
+    records: Any  # a list or an Arrow table
+    places: Sequence[int]
+    unit: str = "line"  # what a place counts; "" for a whole file
+    bad: dict[int, str] = field(default_factory=dict)  # why other places gave no record
+
+
+@dataclass(frozen=True)
+class Block:
+    """A stretch of a file. It is cheap to find and can be pickled; reading it is the work."""
+
+    read: Callable[[], Iterable[Batch]]
+    size: int  # its share of the bytes on disk
+    held: int = 0  # the bytes that it carries, when they cannot be fetched from the file again
+
+
+def held_block(batch: Batch, size: int, held: int) -> Block:
+    """Wrap records that are parsed already."""
+    return Block(partial(list, [batch]), size, held)
+
+
+def in_batches(
+    records: Iterable[tuple[int, Any, int]], unit: str = "line"
+) -> Iterator[tuple[Batch, int]]:
+    """Gather (place, record or error, bytes) into batches, and give each with its bytes."""
+    kept: list[Any] = []
+    places: list[int] = []
+    bad: dict[int, str] = {}
+    held = 0
+    for place, record, size in records:
+        if isinstance(record, DataError):
+            bad[place] = str(record)
+        else:
+            kept.append(record)
+            places.append(place)
+        held += size
+        if held >= BLOCK_BYTES:
+            yield Batch(kept, places, unit, bad), held
+            kept, places, bad, held = [], [], {}, 0
+    if kept or bad:
+        yield Batch(kept, places, unit, bad), held
+
+
+def where(file: Path | str, unit: str = "", place: int = 0) -> str:
+    """Name a place in a file.
+
+    >>> where("books/a.jsonl", "line", 12)
+    'books/a.jsonl, line 12'
+    """
+    name = str(file) if str(file).isprintable() else repr(str(file))
+    return f"{name}, {unit} {place}" if unit else name
+
+
+def too_large(place: str, fix: str = "split it into smaller records") -> DataError:
+    return DataError(f"{place}: a record is over the limit of {MAX_RECORD_BYTES >> 20} MiB: {fix}")

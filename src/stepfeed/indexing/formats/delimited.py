@@ -1,0 +1,164 @@
+"""CSV and TSV, as programs write them and as spreadsheets save them."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from pydantic_core import from_json
+
+from stepfeed.errors import DataError
+from stepfeed.indexing.formats import blocks
+from stepfeed.indexing.formats.blocks import Block, held_block, in_batches, where
+from stepfeed.indexing.formats.streams import TextStream, last_line_end, not_utf8
+from stepfeed.indexing.shapes import LIST_FIELDS, BadRecordError
+
+_ROWS_TO_LOOK_AT = 64
+
+
+@dataclass(frozen=True)
+class Header:
+    """The row that names the columns, and how the rows are written."""
+
+    line: int
+    cells: list[str]
+    delimiter: str
+    has_field: bool  # it names what the recipe asks for
+    regularity: float  # the share of the next rows that are as wide
+    quoting: Any = csv.QUOTE_MINIMAL
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=self.quoting,
+            skipinitialspace=all(cell[:1] == " " for cell in self.cells[1:] or [""]),
+            strict=True,
+        )
+
+
+def find_header(head: bytes, wanted: Sequence[Sequence[str]], usual: str) -> Header | None:
+    """Return the best reading of a file's first rows; by the `usual` delimiter if it is a tie."""
+    csv.field_size_limit(max(csv.field_size_limit(), blocks.MAX_RECORD_BYTES))
+    text = head.decode(errors="replace")
+    headers = (_header_by(text, wanted, delimiter) for delimiter in (usual, ",", "\t", ";", "|"))
+    return max(
+        filter(None, headers),
+        key=lambda header: (header.has_field, len(header.cells) > 1 and header.regularity + 1),
+        default=None,
+    )
+
+
+def _header_by(text: str, wanted: Sequence[Sequence[str]], delimiter: str) -> Header | None:
+    def has_field(cells: list[str]) -> bool:
+        names = {cell.strip().strip('"').casefold() for cell in cells}
+        return any(names >= {name.casefold() for name in field} for field in wanted)
+
+    def could_head(cells: list[str]) -> bool:
+        return len(cells) == width and len(_filled(cells)) >= min(width, 2)
+
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    rows = {}
+    with suppress(csv.Error):
+        for cells in islice(filter(_filled, reader), _ROWS_TO_LOOK_AT):
+            rows[reader.line_num] = cells
+    if not rows:
+        return None
+    width = max(_widths(rows.values()))[1]
+    # A title may stand above the header, and may even be the field's name.
+    named = [line for line, cells in rows.items() if has_field(cells)]
+    lines = [line for line in named[:2] if could_head(rows[line])] or named
+    line = (lines or [line for line, cells in rows.items() if could_head(cells)] or [*rows])[0]
+    alike = [len(cells) == len(rows[line]) for below, cells in rows.items() if below >= line]
+    return Header(line, rows[line], delimiter, bool(named), sum(alike) / len(alike))
+
+
+def _widths(rows: Iterable[list[str]]) -> list[tuple[int, int]]:
+    return [(count, width) for width, count in Counter(map(len, rows)).items()]
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip(" \t\x1a")]
+
+
+def row_blocks(stream: TextStream, header: Header) -> Iterator[Block]:
+    if header.delimiter == "\t" and _quotes_are_text(stream, header):
+        header = replace(header, quoting=csv.QUOTE_NONE)
+    for batch, held in in_batches(_records(stream, header)):
+        yield held_block(batch, stream.progress(), held)
+
+
+def _quotes_are_text(stream: TextStream, header: Header) -> bool:
+    """Some TSV has quoted cells and some has none. Only the whole file can tell which."""
+
+    def is_regular(header: Header) -> bool:
+        with stream.path.open("rb") as file:
+            rows = header.reader(_body(TextStream(stream.path, file), header))
+            try:
+                return all(len(cells) == len(header.cells) or not _filled(cells) for cells in rows)
+            except csv.Error:
+                return False
+
+    return not is_regular(header) and is_regular(replace(header, quoting=csv.QUOTE_NONE))
+
+
+def _body(stream: TextStream, header: Header) -> Iterator[str]:
+    """Yield the lines below the header, counted as `find_header` counts them."""
+
+    def lines() -> Iterator[str]:
+        for _, text in stream.cut(last_line_end):
+            decoded = text.replace(b"\r\n", b"\n").decode(errors="surrogateescape")
+            yield from io.StringIO(decoded, newline="")
+
+    return islice(lines(), header.line, None)
+
+
+def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int]]:
+    names = [cell.strip().strip('"') for cell in header.cells]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise DataError(
+            f"{where(stream.path, 'line', header.line)}: two columns are named {twice[0]!r}: "
+            "rename one"
+        )
+    lists = [name for name in names if name.casefold() in LIST_FIELDS]
+    reader = header.reader(_body(stream, header))
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if header.line + reader.line_num > line:
+                raise DataError(
+                    f"{where(stream.path, 'line', line)}: a quote is not closed, or its cell is "
+                    f"too long ({error}): mend it, since the rows after it cannot be found"
+                ) from None
+            yield line, BadRecordError(f"a quote inside quotes must be doubled ({error})"), 1
+            continue
+        if cells is None:
+            return
+        text = "".join(cells)
+        # Files that were joined repeat their header.
+        if text.strip(" \t\x1a") and (cells != header.cells or len(cells) == 1):
+            yield line, _record(names, lists, cells, text), len(text) + 16 * len(cells)
+
+
+def _record(names: list[str], lists: list[str], cells: list[str], text: str) -> Any:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return BadRecordError(not_utf8(error))
+    if len(cells) != len(names) and any(names[len(cells) :] or _filled(cells[len(names) :])):
+        return BadRecordError(
+            f"the row has {len(cells)} cells and the header has {len(names)} (a cell that holds "
+            "a delimiter or a line break needs quotes)"
+        )
+    record: dict[str, Any] = dict(zip(names, cells, strict=False))
+    record.pop("", None)
+    for name in lists:
+        with suppress(ValueError):
+            record[name] = from_json(record[name]) if record[name][:1] == "[" else record[name]
+    return record
