@@ -28,7 +28,8 @@ Blocks = dict[int, Games]
 class Ledger:
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._blocks: Blocks = {}  # of the last window
+        self._blocks: Blocks = {}
+        self._widest = 0  # window so far, in blocks; those further back are dropped
 
     def settle(self, first: int, stop: int) -> Games:
         """Return games [first, stop). Those that are neither settled nor there are given up."""
@@ -48,7 +49,9 @@ class Ledger:
         unsettled = sorted(short(), key=lambda _: secrets.randbits(32))
         settled = self._table.side_by_side(lambda n: self._settle(n, length(n)), unsettled)
         blocks.update(zip(unsettled, settled, strict=True))
-        self._blocks = blocks
+        self._widest = max(self._widest, len(numbers))
+        near = range(numbers.stop - self._widest, numbers.stop)
+        self._blocks = {n: games for n, games in (self._blocks | blocks).items() if n in near}
         start = numbers.start * BLOCK
         return np.concatenate(list(blocks.values()))[first - start : stop - start]
 

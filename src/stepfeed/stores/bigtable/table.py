@@ -49,7 +49,7 @@ class _Connection(NamedTuple):
 
 # By process, since neither a channel nor a thread survives a fork. A child keeps its parent's
 # entries alive, so that it never closes what the parent is using.
-_connections: dict[tuple[int, str | None, Address], _Connection] = {}
+_connections: dict[tuple[int, Address], _Connection] = {}
 
 
 class Table:
@@ -110,7 +110,7 @@ class Table:
         newest_only = admin.ColumnFamily(gc_rule=admin.GcRule(max_num_versions=1))
         with self._explaining(), suppress(exceptions.AlreadyExists):
             transport = None
-            if (host := os.environ.get(HOST_VARIABLE)) is not None:
+            if (host := address.emulator) is not None:
                 connect = admin.BigtableTableAdminClient.get_transport_class("grpc")
                 transport = connect(channel=grpc.insecure_channel(host))  # type: ignore[call-arg]
             with admin.BigtableTableAdminClient(transport=transport) as client:
@@ -149,7 +149,7 @@ class Table:
             }
 
     def _connection(self) -> _Connection:
-        key = (os.getpid(), os.environ.get(HOST_VARIABLE), self.address)
+        key = (os.getpid(), self.address)
         if key not in _connections:
             with self._explaining():
                 _connections.setdefault(key, _connect(self.address))
@@ -196,7 +196,9 @@ class Table:
 
 
 def _connect(address: Address) -> _Connection:
-    emulated = HOST_VARIABLE in os.environ
+    if os.environ.get(HOST_VARIABLE) != address.emulator:  # which the client reads by itself
+        raise StoreError(f"{HOST_VARIABLE} has changed since {address} was opened: open it again")
+    emulated = address.emulator is not None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Connecting to Bigtable emulator")
         client = data.BigtableDataClient(
