@@ -1,8 +1,12 @@
 """The training step in PyTorch."""
 
+from stepfeed.torch.calibration import calibrate
+from stepfeed.torch.evaluation import evaluate
 from stepfeed.torch.losses import Loss, causal_lm_loss, sum_by_sample
 from stepfeed.torch.lr import ScheduleLR, set_lr
 from stepfeed.torch.means import MeanLoss
+from stepfeed.torch.packing import check_packing
+from stepfeed.torch.segments import attend_per_segment
 from stepfeed.torch.training import accumulate
 
 __all__ = [
@@ -10,7 +14,11 @@ __all__ = [
     "MeanLoss",
     "ScheduleLR",
     "accumulate",
+    "attend_per_segment",
+    "calibrate",
     "causal_lm_loss",
+    "check_packing",
+    "evaluate",
     "set_lr",
     "sum_by_sample",
 ]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfeed.errors import DataError
+from stepfeed.collate.tokens import IGNORED
+from stepfeed.errors import DataError, SettingError
 from stepfeed.torch.ranks import unwrap
-
-IGNORED = -100
+from stepfeed.torch.tensors import to_device
 
 
 @dataclass(eq=False)
@@ -27,6 +28,8 @@ class Loss:
         metrics: Numbers that are only reported. One that is summed like the loss is averaged
             like the loss; a pair `(total, count)` gives all totals over all counts.
         outputs: One item a sample, for `evaluate` to hand back.
+        token_outputs: In place of `outputs`, a tensor that starts with the shape of `input_ids`.
+            `evaluate` hands back each sample's part, without padding.
     """
 
     summed: Tensor
@@ -36,9 +39,31 @@ class Loss:
         default_factory=dict
     )
     outputs: Sequence[Any] | Tensor | None = None
+    token_outputs: Tensor | None = None
 
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]
+
+
+def call_loss(
+    loss_fn: LossFunction,
+    model: nn.Module,
+    data: Any,
+    device: torch.device,
+    autocast: torch.dtype | None,
+) -> Loss:
+    """Run a loss function on one micro-batch."""
+    if autocast is not None and not isinstance(autocast, torch.dtype):
+        raise SettingError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
+    with torch.autocast(device.type, autocast) if autocast else nullcontext():
+        result = loss_fn(model, to_device(data, device))
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not isinstance(loss.summed, Tensor):
+        raise DataError(
+            f"the loss function returned {type(loss.summed).__name__}: return the summed loss "
+            "as a tensor, or a stepfeed.torch.Loss"
+        )
+    return loss
 
 
 def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
@@ -94,7 +119,7 @@ def run_model(model: nn.Module, data: Mapping[str, Any]) -> Any:
     names, takes_any = _arguments(type(unwrap(model)).forward)
     # With a cache, Hugging Face models ignore the boundaries between packed samples.
     offered = {**data, "use_cache": False}
-    del offered["labels"]
+    offered.pop("labels", None)
     inputs = {name: value for name, value in offered.items() if takes_any or name in names}
     if names and "input_ids" not in names and names[0] not in offered:
         inputs.pop("input_ids", None)
@@ -103,6 +128,8 @@ def run_model(model: nn.Module, data: Mapping[str, Any]) -> Any:
 
 
 def logits_of(output: Any) -> Tensor:
+    if isinstance(output, tuple) and output and not hasattr(output, "logits"):
+        output = output[0]
     logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         found = (

@@ -7,6 +7,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stepfeed.errors import SettingError
+
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
     """Give the first parameter group the rate `lr`, and the others theirs in proportion.
@@ -50,6 +52,11 @@ class ScheduleLR(LRScheduler):
     """
 
     def __init__(self, optimizer: Optimizer, schedule: Callable[[int], float]) -> None:
+        if getattr(schedule, "unit", "steps") != "steps":
+            raise SettingError(
+                "a torch scheduler counts steps, and this schedule counts tokens: "
+                "make it the recipe's lr, and pass the optimizer to accumulate"
+            )
         self.schedule = schedule
         super().__init__(optimizer)
 

@@ -4,39 +4,117 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from stepfeed._types import Floats
 from stepfeed.errors import DataError
 from stepfeed.torch.losses import Loss
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.tensors import to_device
-from stepfeed.torch.work import Pass
+from stepfeed.torch.work import Pass, Work
 
 
 class MeanLoss(float):
-    """The mean loss over all ranks: a `float`, with the other means beside it.
+    """The mean loss over all ranks: a `float`, with the other results beside it.
 
     Attributes:
         metrics: The loss function's auxiliary losses and metrics, by name.
         no_targets: Whether every label was masked, which makes the loss 0.
+        samples: How many samples were counted, on all ranks.
+        outputs: From `evaluate`, each sample's output in the data's own order.
     """
 
     metrics: dict[str, float]
     no_targets: bool
+    samples: int
+    outputs: list[Any]
 
 
-def as_loss(result: Tensor | Loss) -> Loss:
-    loss = result if isinstance(result, Loss) else Loss(result)
-    if not isinstance(loss.summed, Tensor):
-        raise DataError(
-            f"the loss function returned {type(loss.summed).__name__}: return the summed loss "
-            "as a tensor, or a stepfeed.torch.Loss"
-        )
-    return loss
+class Fractions:
+    """Means, each kept as (total, count) so that those of several steps can be added."""
+
+    def __init__(self) -> None:
+        self.loss = np.zeros(2)
+        self.named: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
+        self.samples = 0
+
+    def divide(self) -> MeanLoss:
+        total, count = self.loss
+        result = MeanLoss(total / count if count else 0.0)
+        result.no_targets, result.samples, result.outputs = not count, self.samples, []
+        result.metrics = {
+            name: float(total / count) for name, (total, count) in self.named.items() if count
+        }
+        return result
 
 
-def weighted_sum(summed: Tensor, one: Pass, what: str = "the loss") -> Tensor:
+class Tally:
+    """Collects this rank's parts of one step's means, without waiting for the device."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._losses: list[Tensor] = []
+        self._parts: dict[tuple[str, str], list[Tensor]] = defaultdict(list)  # by name and kind
+        self._samples = self._samples_with_targets = 0
+        self._per_sample = False
+
+    def add(self, loss: Loss, one: Pass) -> Tensor:
+        """Count one micro-batch, and return its part of what the step minimizes."""
+        objective = _weighted_sum(loss.summed, one, "the loss")
+        self._losses.append(objective.detach())
+        self._samples += len(one.weights)
+        self._samples_with_targets += int(np.count_nonzero(one.weights))
+        self._per_sample |= one.scale is None
+
+        share = int(one.sizes.sum()) / max(self._work.tokens, 1)
+        for name, mean in loss.auxiliary.items():
+            if not isinstance(mean, Tensor) or mean.numel() != 1:
+                raise DataError(f"auxiliary loss {name!r} must be a tensor of one number, its mean")
+            part = mean.reshape(()).to(objective.dtype) * share
+            self._parts[name, "like tokens"].append(part.detach())
+            objective = objective + part
+
+        for name, metric in loss.metrics.items() if len(one.weights) else ():
+            if isinstance(metric, tuple):
+                total, count = metric
+                self._parts[name, "total"].append(_as_tensor(total).sum())
+                self._parts[name, "count"].append(_as_tensor(count).sum())
+            else:
+                part = _weighted_sum(_as_tensor(metric), one, f"metric {name!r}")
+                self._parts[name, "like the loss"].append(part)
+        return objective
+
+    def reduce(self, ranks: Ranks, into: Fractions) -> Fractions:
+        """Add the parts of all ranks to `into`. Every rank must call this."""
+        counts = [self._samples, self._samples_with_targets, self._per_sample, len(self._parts)]
+        row = torch.tensor([_add_up(self._losses), *counts], dtype=torch.float64)
+        loss, samples, with_targets, per_sample, any_named = ranks.gather(row).sum(dim=0).tolist()
+        terms = with_targets if per_sample else self._work.targets
+        into.loss += (loss * terms, terms)
+        into.samples += int(samples)
+        if not any_named:
+            return into
+
+        # By name, since ranks that hold different sources may report different metrics.
+        sums: dict[tuple[str, str], float] = defaultdict(float)
+        mine = {key: _add_up(parts) for key, parts in self._parts.items()}
+        for theirs in ranks.gather_objects(mine):
+            for key, part in theirs.items():
+                sums[key] += part
+        tokens = self._work.tokens
+        for (name, kind), value in sorted(sums.items()):
+            into.named[name] += {
+                "like the loss": (value * terms, terms),
+                "like tokens": (value * tokens, tokens),
+                "total": (value, 0),
+                "count": (0, value),
+            }[kind]
+        return into
+
+
+def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
     """Return a micro-batch's part of the step's mean, from one sum or from one a sample."""
     summed = summed.to(torch.promote_types(summed.dtype, torch.float32))
     samples = len(one.weights)
@@ -49,7 +127,7 @@ def weighted_sum(summed: Tensor, one: Pass, what: str = "the loss") -> Tensor:
                 "weight: return one sum a sample, as sum_by_sample(token_losses, data) does"
             )
         return summed * one.scale
-    if summed.ndim > 1 or len(summed) not in (samples, _rows_or_segments(one.data)):
+    if summed.ndim > 1 or not has_one_a_sample(summed, one):
         raise DataError(
             f"{what} has shape {tuple(summed.shape)} for a micro-batch of {samples} samples: "
             "return its sum, or one sum a sample"
@@ -60,70 +138,19 @@ def weighted_sum(summed: Tensor, one: Pass, what: str = "the loss") -> Tensor:
     return (summed[:samples] * weights).sum()
 
 
-def _rows_or_segments(data: Any) -> int | None:
-    """Count a token batch's samples together with the padding that follows them."""
-    if not isinstance(data, Mapping) or "input_ids" not in data:
-        return None
-    return len(data["cu_seq_lens_q"]) - 1 if "cu_seq_lens_q" in data else len(data["input_ids"])
-
-
-class Tally:
-    """Collects this rank's parts of each mean, without waiting for the device."""
-
-    def __init__(self) -> None:
-        self._losses: list[Tensor] = []
-        self._totals: dict[str, list[Tensor]] = defaultdict(list)
-        self._counts: dict[str, list[Tensor]] = defaultdict(list)
-
-    def add(self, loss: Loss, one: Pass) -> Tensor:
-        """Count one micro-batch, and return its part of what the step minimizes."""
-        objective = weighted_sum(loss.summed, one)
-        self._losses.append(objective.detach())
-        for name, mean in loss.auxiliary.items():
-            if mean.numel() != 1:
-                raise DataError(
-                    f"auxiliary loss {name!r} has shape {tuple(mean.shape)}: return its mean"
-                )
-            part = mean.reshape(()).to(objective.dtype) * one.share
-            self._totals[name].append(part.detach())
-            objective = objective + part
-        for name, metric in loss.metrics.items() if len(one.weights) else ():
-            if isinstance(metric, tuple):
-                total, count = (_as_tensor(number).sum() for number in metric)
-                self._counts[name].append(count)
-            else:
-                total = weighted_sum(_as_tensor(metric), one, f"metric {name!r}")
-            self._totals[name].append(total)
-        return objective
-
-    def reduce(self, ranks: Ranks) -> tuple[float, dict[str, float]]:
-        """Return the mean loss and the named means. Every rank must call this."""
-        row = torch.tensor([_add_up(self._losses), len(self._totals)], dtype=torch.float64)
-        loss, named = ranks.gather(row).sum(dim=0).tolist()
-        if not named:
-            return loss, {}
-        # By name, since ranks that hold different sources may report different metrics.
-        mine = [
-            {name: _add_up(parts) for name, parts in kind.items()}
-            for kind in (self._totals, self._counts)
-        ]
-        totals: dict[str, float] = defaultdict(float)
-        counts: dict[str, float] = defaultdict(float)
-        for theirs in ranks.gather_objects(mine):
-            for sums, parts in zip((totals, counts), theirs, strict=True):
-                for name, part in parts.items():
-                    sums[name] += part
-        return loss, {
-            name: total / counts.get(name, 1.0)
-            for name, total in totals.items()
-            if counts.get(name) != 0
-        }
+def has_one_a_sample(items: Any, one: Pass) -> bool:
+    """Say whether there is an item for each sample, and at most one for each row of padding."""
+    data, samples = one.data, len(one.weights)
+    if len(items) <= samples or not isinstance(data, Mapping) or "input_ids" not in data:
+        return len(items) == samples
+    room = len(data["cu_seq_lens_q"]) - 1 if "cu_seq_lens_q" in data else len(data["input_ids"])
+    return len(items) == room
 
 
 def _as_tensor(number: Tensor | float) -> Tensor:
-    return (
-        number.detach() if isinstance(number, Tensor) else torch.tensor(number, dtype=torch.float64)
-    )
+    if isinstance(number, Tensor):
+        return number.detach()
+    return torch.tensor(number, dtype=torch.float64)
 
 
 def _add_up(parts: list[Tensor]) -> float:

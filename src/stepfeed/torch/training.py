@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
-from stepfeed.torch.losses import Loss, LossFunction
+from stepfeed.torch.losses import LossFunction, call_loss
 from stepfeed.torch.lr import set_lr
-from stepfeed.torch.means import MeanLoss, Tally, as_loss
+from stepfeed.torch.means import Fractions, MeanLoss, Tally
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.syncing import with_sync, without_sync
-from stepfeed.torch.tensors import to_device
 from stepfeed.torch.work import share_of
 
 if TYPE_CHECKING:
@@ -61,32 +60,25 @@ def accumulate(
     """
     ranks = Ranks(model, group)
     work = share_of(step, batch, ranks)
+    _refuse_second_accumulation(backward)
     if optimizer is not None and isinstance(step, Step) and step.lr is not None:
         set_lr(optimizer, step.lr)
     no_sync = no_sync or partial(without_sync, ranks, defer_fsdp_sync)
 
-    tally = Tally()
+    tally = Tally(work)
     for one in work.passes:
         with with_sync(ranks) if one.last else no_sync():
-            loss = forward(model, one.data, loss_fn, ranks.device, autocast)
+            loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
             objective = tally.add(loss, one) * ranks.gradient_divisor
             backward(objective if scaler is None else scaler.scale(objective))
-
-    mean, metrics = tally.reduce(ranks)
-    result = MeanLoss(mean)
-    result.metrics, result.no_targets = metrics, not work.has_targets
-    return result
+    return tally.reduce(ranks, Fractions()).divide()
 
 
-def forward(
-    model: nn.Module,
-    data: Any,
-    loss_fn: LossFunction,
-    device: torch.device,
-    autocast: torch.dtype | None,
-) -> Loss:
-    """Run the loss function on one micro-batch."""
-    if autocast is not None and not isinstance(autocast, torch.dtype):
-        raise SettingError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
-    with torch.autocast(device.type, autocast) if autocast else nullcontext():
-        return as_loss(loss_fn(model, to_device(data, device)))
+def _refuse_second_accumulation(backward: object) -> None:
+    """Accelerate's `backward` would divide the loss by its own count of micro-batches."""
+    count = getattr(getattr(backward, "__self__", None), "gradient_accumulation_steps", 1)
+    if isinstance(count, int) and count != 1:
+        raise SettingError(
+            f"gradient_accumulation_steps is {count}, which would shrink every gradient: "
+            "leave it at 1, and size the step in the recipe"
+        )

@@ -1,40 +1,38 @@
 """One rank's share of a step, be it a feed's `Step` or a `Plan` over a rollout batch."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 import stepfeed as sf
-from stepfeed._types import Floats
+from stepfeed._types import Floats, Ints
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.ranks import Ranks
 
-if TYPE_CHECKING:
-    from stepfeed.batching.plan import Plan
-
 
 class Pass(NamedTuple):
-    """One forward pass, and what its results weigh in the step's means."""
+    """One forward pass. A filler has no samples."""
 
     data: Any
-    weights: Floats  # one a sample; none in a filler
-    scale: float | None  # the weight of all of them, if one will do
-    share: float  # of the step's tokens
+    keys: Ints  # a row a sample; sorting by them gives the data's own order
+    sizes: Ints
+    weights: Floats
+    scale: float | None  # the weight of every sample, if one will do
     last: bool
 
 
 class Work(NamedTuple):
+    """This rank's passes, and the totals of all ranks."""
+
     passes: Iterable[Pass]
-    has_targets: bool
+    tokens: int
+    targets: int
 
 
-def share_of(step: Step | Plan, batch: Any, ranks: Ranks) -> Work:
+def share_of(step: "Step | sf.Plan", batch: Any, ranks: Ranks) -> Work:
     """Return this rank's work, once all ranks are known to hold the same step.
 
     This is one small collective before any other, so ranks that disagree all raise an error
@@ -60,43 +58,35 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     advice = "give every rank the same recipe, data and Layout, and load the same state on each"
     _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
     passes = (
-        Pass(
-            batch.data,
-            batch.weights,
-            batch.scale,
-            int(batch.samples.sizes.sum()) / max(step.tokens, 1),
-            batch.last,
-        )
-        for batch in step.batches
+        Pass(one.data, one.samples.table, one.samples.sizes, one.weights, one.scale, one.last)
+        for one in step.batches
     )
-    return Work(passes, step.targets > 0)
+    return Work(passes, step.tokens, step.targets)
 
 
-def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
+def _share_of_plan(plan: "sf.Plan", batch: Any, ranks: Ranks) -> Work:
+    lengths, weights = plan.lengths, plan.weights
     facts = {
-        "list of lengths": zlib.crc32(plan.lengths.tobytes()),
-        "set of loss weights": zlib.crc32(plan.weights.tobytes()),
+        "set of samples": zlib.crc32(plan.indices.tobytes() + lengths.tobytes()),
+        "set of loss weights": zlib.crc32(weights.tobytes()),
         "layout": zlib.crc32(repr(plan.layout).encode()),
     }
     advice = "give every rank the whole rollout batch, and make the same plan on each"
     _agree(ranks, ranks.rank, plan.dp_size, facts, advice)
-    tokens = max(int(plan.lengths.sum()), 1)
+    largest = float(weights.max(initial=0.0))
+    scale = largest if (weights == largest).all() else None
     passes = (
         Pass(
             sf.take(batch, micro),
+            micro.indices[:, None],
+            micro.lengths[: len(micro.indices)],
             micro.weights,
-            _common_weight(micro.weights),
-            int(plan.lengths[micro.indices].sum()) / tokens,
+            scale,
             micro.last,
         )
         for micro in plan[ranks.rank]
     )
-    return Work(passes, bool(plan.targets.any()))
-
-
-def _common_weight(weights: Floats) -> float | None:
-    weight = float(weights.max(initial=0.0))
-    return weight if np.all(weights == weight) else None
+    return Work(passes, int(lengths.sum()), int(plan.targets.sum()))
 
 
 def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:

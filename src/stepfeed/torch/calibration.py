@@ -1,0 +1,137 @@
+"""Time a model on a few shapes, to find the layout that suits it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import stepfeed as sf
+from stepfeed._types import Floats
+from stepfeed.batching.checks import whole_numbers
+from stepfeed.batching.layout import Layout
+from stepfeed.collate.tokens import IGNORED
+from stepfeed.errors import SettingError
+from stepfeed.torch.losses import LossFunction, call_loss, causal_lm_loss
+from stepfeed.torch.packing import LeakError, check_packing, trial_tokens
+from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.syncing import without_sync
+
+if TYPE_CHECKING:
+    from stepfeed.torch.ranks import Group
+
+REPEATS = 3  # the best counts, so the first also warms up
+
+
+def calibrate(
+    model: nn.Module,
+    layout: Layout,
+    lengths: Sequence[int],
+    loss_fn: LossFunction = causal_lm_loss,
+    *,
+    autocast: torch.dtype | None = None,
+    group: Group | None = None,
+) -> Layout:
+    """Return `layout` with the model's own `quadratic_cost`, and packed if that is faster.
+
+    A model that leaks between packed samples is never packed. This takes about as long as six
+    steps and twelve micro-batches, and leaves gradients, buffers and random state as they were.
+    Every data-parallel rank calls it, and gets the same layout.
+
+    Args:
+        lengths: Those of the samples in a typical step, over all ranks.
+
+    The other arguments are those of `accumulate`.
+    """
+    ranks = Ranks(model, group)
+    sizes = whole_numbers("lengths", lengths)
+    sf.plan_step(sizes, layout)  # refuses what cannot fit, before any time is spent
+    longest = int(sizes.max(initial=0))
+    if longest < 4:
+        raise SettingError("lengths needs a sample of 4 tokens or more: give a typical step's")
+
+    def seconds(trials: list[list[Any]]) -> Floats:
+        return _seconds(model, trials, loss_fn, ranks, autocast)
+
+    with _undisturbed(model, ranks):
+        widths = np.unique(np.maximum(longest * np.array([1, 3, 5, 8]) // 8, 2))
+        rows = layout.max_tokens // widths
+        if layout.max_samples:
+            rows = np.minimum(rows, layout.max_samples)
+        full = [
+            _micro_batches(model, [width] * count, Layout(layout.max_tokens), 0, 1)
+            for width, count in zip(widths.tolist(), rows.tolist(), strict=True)
+        ]
+        cost = fit_quadratic_cost(widths, seconds(full) / (rows * widths))
+        padded = replace(layout, packed=False, quadratic_cost=cost)
+        try:
+            check_packing(model)
+        except LeakError:
+            return padded
+        choices = [padded, replace(padded, packed=True)]
+        steps = [_micro_batches(model, sizes, one, ranks.rank, ranks.size) for one in choices]
+        return choices[int(seconds(steps).argmin())]
+
+
+def fit_quadratic_cost(widths: Any, seconds_per_token: Any) -> float:
+    """Return the q for which a token's time is proportional to 1 + q * width, to two digits.
+
+    >>> fit_quadratic_cost([100, 200, 400], [3.3, 3.6, 4.2])
+    0.001
+    """
+    slope, base = np.polyfit(widths, seconds_per_token, 1)
+    # Noise can tilt the line either way. Past q = 1, the cost is as good as purely quadratic.
+    return float(f"{max(slope, 0.0) / max(base, abs(slope)):.2g}")
+
+
+def _micro_batches(
+    model: nn.Module, lengths: Any, layout: Layout, rank: int, size: int
+) -> list[Any]:
+    """Return one rank's share of a step of made-up samples."""
+    mask = torch.arange(max(lengths)) < torch.as_tensor(lengths)[:, None]
+    ids = trial_tokens(model, mask.numel()).view_as(mask)
+    batch = {"input_ids": ids, "labels": ids.where(mask, IGNORED), "attention_mask": mask.long()}
+    return [sf.take(batch, micro) for micro in sf.plan_step(lengths, layout, size)[rank]]
+
+
+def _seconds(
+    model: nn.Module,
+    trials: list[list[Any]],
+    loss_fn: LossFunction,
+    ranks: Ranks,
+    autocast: torch.dtype | None,
+) -> Floats:
+    """Time each list of micro-batches on the slowest rank. Taking turns evens out other load."""
+    table = torch.zeros(REPEATS, len(trials), dtype=torch.float64)
+    for repeat in range(REPEATS):
+        for number, trial in enumerate(trials):
+            start = perf_counter()
+            for data in trial:
+                with without_sync(ranks, defer_fsdp_sync=False):
+                    loss = call_loss(loss_fn, model, data, ranks.device, autocast)
+                    loss.summed.sum().backward()
+            torch.get_device_module(ranks.device).synchronize()
+            table[repeat, number] = perf_counter() - start
+    return ranks.gather(table.amin(dim=0)).amax(dim=0).numpy()
+
+
+@contextmanager
+def _undisturbed(model: nn.Module, ranks: Ranks) -> Iterator[None]:
+    gradients = [(weight, weight.grad) for weight in model.parameters()]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    model.zero_grad()
+    devices = [] if ranks.device.type == "cpu" else [ranks.device]
+    try:
+        with torch.random.fork_rng(devices, device_type=ranks.device.type):
+            yield
+    finally:
+        for weight, gradient in gradients:
+            weight.grad = gradient
+        for buffer, saved in buffers:
+            buffer.copy_(saved)

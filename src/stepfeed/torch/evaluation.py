@@ -1,0 +1,131 @@
+"""Exact means over a whole data set, on any number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import stepfeed as sf
+from stepfeed.errors import DataError, SettingError
+from stepfeed.feed.step import Step
+from stepfeed.torch.losses import Loss, LossFunction, call_loss
+from stepfeed.torch.means import Fractions, MeanLoss, Tally, has_one_a_sample
+from stepfeed.torch.ranks import Ranks, sharded_modules
+from stepfeed.torch.tensors import to_device
+from stepfeed.torch.work import Pass, share_of
+
+if TYPE_CHECKING:
+    from stepfeed.torch.ranks import Group
+
+
+def evaluate(
+    model: nn.Module,
+    steps: Iterable[Step] | Step | sf.Plan,
+    loss_fn: LossFunction,
+    *,
+    batch: Any = None,
+    autocast: torch.dtype | None = None,
+    group: Group | None = None,
+) -> MeanLoss:
+    """Return the mean loss of all samples, each counted once, in eval mode and without gradients.
+
+    Every data-parallel rank calls this, and gets the same result. If `loss_fn` returns a `Loss`
+    with outputs, they come back on the CPU, ordered by source and row.
+
+    Args:
+        steps: A `Feed`, which is run from its start; some steps; or a `Plan` with `batch`.
+        group: The ranks that share the samples, for a model under neither DDP nor `fully_shard`.
+            The default is all ranks.
+
+    The other arguments are those of `accumulate`.
+    """
+    if isinstance(steps, sf.Feed):
+        steps.seek(0)
+    one_step = isinstance(steps, Step | sf.Plan) or not isinstance(steps, Iterable)
+    all_steps: Any = [steps] if one_step else steps
+
+    ranks, fractions = Ranks(model, group), Fractions()
+    outputs: list[tuple[list[int], Any]] = []
+    with evaluating(model):
+        for step in all_steps:
+            if not ranks.groups and getattr(step, "dp_size", 1) > 1 and dist.is_initialized():
+                ranks = Ranks(model, dist.group.WORLD)
+            work = share_of(step, batch, ranks)
+            if not one_step:
+                _refuse_repeats(step)
+            tally = Tally(work)
+            for one in work.passes:
+                loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
+                tally.add(loss, one)
+                outputs += zip(one.keys.tolist(), _outputs_of(loss, one), strict=False)
+            tally.reduce(ranks, fractions)
+
+    result = fractions.divide()
+    gathered = [pair for pairs in ranks.gather_objects(outputs) for pair in pairs]
+    result.outputs = [output for _, output in sorted(gathered, key=lambda pair: pair[0])]
+    return result
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn off dropout and gradients, and leave the model as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for module in sharded_modules(model):
+            module.reshard()  # FSDP leaves the root's parameters gathered for a backward pass
+
+
+def _refuse_repeats(step: Step | sf.Plan) -> None:
+    if isinstance(step, Step) and step.samples.epochs.any() and not step.windows:
+        again = step.samples[int(step.samples.epochs.argmax())]
+        raise SettingError(
+            f"{again} comes a second time, at step {step.index} of the evaluation: "
+            "leave `steps` and `epochs` out of a recipe for evaluation"
+        )
+
+
+def _outputs_of(loss: Loss, one: Pass) -> list[Any]:
+    """Return each sample's output, with no padding and no tie to the micro-batch's memory."""
+    items: Any = loss.outputs
+    if not len(one.sizes):
+        return []
+    if loss.token_outputs is not None:
+        items = _without_padding(loss.token_outputs, one)
+    elif items is None:
+        return []
+    elif getattr(items, "ndim", 1) == 0 or not has_one_a_sample(items, one):
+        raise DataError(
+            f"a micro-batch of {len(one.sizes)} samples needs as many outputs: give one a "
+            "sample, or give a tensor shaped like input_ids as token_outputs"
+        )
+    items = to_device(list(items[: len(one.sizes)]), torch.device("cpu"))
+    return [item.clone() if isinstance(item, Tensor) else item for item in items]
+
+
+def _without_padding(values: Tensor, one: Pass) -> list[Tensor]:
+    shape = tuple(one.data["input_ids"].shape)
+    if values.shape[:2] != shape:
+        raise DataError(
+            f"token_outputs has shape {tuple(values.shape)}, but input_ids has {shape}: "
+            "give one value a token, padded if it was shifted"
+        )
+    values, sizes = values.cpu(), one.sizes.tolist()
+    if "cu_seq_lens_q" in one.data:
+        starts = one.data["cu_seq_lens_q"].tolist()
+        return [values[0, start : start + size] for start, size in zip(starts, sizes, strict=False)]
+    masks = one.data.get("attention_mask")
+    if masks is None:
+        return [row[:size] for row, size in zip(values, sizes, strict=False)]
+    starts = torch.as_tensor(masks).byte().argmax(dim=1).tolist()  # past any padding on the left
+    return [values[row, starts[row] : starts[row] + size] for row, size in enumerate(sizes)]
