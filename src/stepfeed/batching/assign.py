@@ -1,19 +1,94 @@
+"""Gives each sample a rank and a slot."""
+
+from typing import Any, NamedTuple
+
 import numpy as np
-from stepfeed.batching.layout import aligned, most_rows, width_for
 
-def stable_order(keys, limit):
-    return (keys.astype(np.uint16) if limit < 2**16 else keys).argsort(kind="stable")
+from stepfeed._types import Ints
+from stepfeed.batching.items import Items, count_runs, packed_bins_bound, slots_for, stable_order
+from stepfeed.batching.layout import UNLIMITED, Layout, aligned, cost_of, most_rows, width_for
+from stepfeed.errors import DataError
 
-def slots_bound(lengths, layout, dp_size):
-    return -(-int(lengths.sum()) // (layout.max_tokens * dp_size))
 
-def assign(lengths, layout, dp_size, groups):
-    places = np.zeros(len(lengths), np.int64)
+class Assignment(NamedTuple):
+    places: Ints  # of each sample: its rank * slots + its slot
+    slots: int
+
+
+def assign(lengths: Ints, layout: Layout, ranks: int, groups: Ints | None = None) -> Assignment:
+    """Place samples that each fit the layout. `groups` are numbered from 0, and kept together."""
+    if len(lengths) == 0:
+        return Assignment(np.zeros(0, np.int64), 0)
+    items, order = _as_items(lengths, layout, groups)
+    bins, slots = _plan(items, layout, ranks, grouped=groups is not None)
+
+    # Bins come heaviest first. Every other slot runs backwards, so that no rank always has the
+    # heaviest: that matters under DDP, where ranks meet only at the end of the step.
+    place_of_bin = np.arange(ranks * slots).reshape(ranks, slots).T.copy()
+    place_of_bin[1::2] = place_of_bin[1::2, ::-1]
+    places = np.empty(len(bins), np.int64)
+    places[order] = place_of_bin.ravel()[bins]
+    return Assignment(places if groups is None else places[groups], slots)
+
+
+def slots_bound(lengths: Ints, layout: Layout, ranks: int) -> int:
+    """No plan has fewer slots than this. When padded, and without groups, some plan has as few."""
+    if len(lengths) == 0:
+        return 0
+    items, _ = _as_items(lengths, layout, None)
+    if layout.packed:
+        return slots_for(packed_bins_bound(items, layout), layout, ranks)
+    reach = np.arange(len(lengths)) + most_rows(layout, items.sizes)
+    return slots_for(count_runs(reach), layout, ranks)
+
+
+def _plan(items: Items, layout: Layout, ranks: int, grouped: bool) -> tuple[Ints, int]:
+    count, size = len(items.sizes), int(items.sizes[0])
+    if size == items.sizes[-1] and not grouped and not (layout.packed and layout.widths):
+        most = min(layout.max_tokens // size if size else count, layout.max_samples or count)
+        slots = slots_for(-(-count // most), layout, ranks)
+        each, extra = divmod(count, slots * ranks)
+        bins = np.arange(slots * ranks)
+        return bins.repeat(each + (bins < extra)), slots
+    # Imported here, so that samples of one size, and a `Layout` alone, never load the compiler.
+    if layout.packed:
+        from stepfeed.batching.packed import plan_packed
+
+        return plan_packed(items, layout, ranks)
+    from stepfeed.batching.padded import plan_padded
+
+    return plan_padded(items, layout, ranks)
+
+
+def _as_items(lengths: Ints, layout: Layout, groups: Ints | None) -> tuple[Items, Ints]:
+    """Return the items, largest first, and the sample or group that each of them is."""
     sizes = aligned(layout, lengths) if layout.packed else width_for(layout, lengths)
-    place, room, rows = -1, 0, 0
-    for i in np.argsort(-sizes, kind="stable"):
-        if rows == 0 or (layout.packed and sizes[i] > room):
-            place, room = place + 1, layout.longest
-            rows = (layout.max_samples or 2**60) if layout.packed else most_rows(layout, sizes[i])
-        places[i], room, rows = place, room - sizes[i], rows - 1
-    return places
+    costs = cost_of(layout, np.maximum(sizes, 1))  # so that empty samples are spread too
+    if groups is None:
+        counts = np.ones(len(sizes), np.int64)
+    else:
+        counts = np.bincount(groups)
+        members, starts = stable_order(groups, len(counts)), counts.cumsum() - counts
+        combine: Any = np.add if layout.packed else np.maximum
+        sizes = combine.reduceat(sizes[members], starts)
+        costs = combine.reduceat(costs[members], starts)
+        _check_groups(sizes, counts, members[starts], layout)
+    largest = int(sizes.max())
+    order = stable_order(largest - sizes, largest)
+    return Items(sizes[order], costs[order], counts if groups is None else counts[order]), order
+
+
+def _check_groups(sizes: Ints, counts: Ints, first_samples: Ints, layout: Layout) -> None:
+    tokens = sizes if layout.packed else sizes * counts
+    budget = layout.longest if layout.packed else layout.max_tokens
+    for amounts, limit, what, setting in (
+        (tokens, budget, "tokens with padding", "max_tokens"),
+        (counts, layout.max_samples or UNLIMITED, "samples", "max_samples"),
+    ):
+        if int(amounts.max()) > limit:
+            culprit = amounts.argmax()
+            raise DataError(
+                f"the group of sample {first_samples[culprit]} has {amounts[culprit]:,} {what}, "
+                f"and a micro-batch holds {limit:,}: raise {setting}, or leave out groups, which "
+                "plan_step keeps in one micro-batch"
+            )

@@ -46,10 +46,12 @@ class MicroBatch:
     def boundaries(self) -> NDArray[np.int32]:
         """The edges of a packed row's segments, none of them empty.
 
-        A segment is a sample with its alignment, or the padding at the end of the row.
+        A segment is a sample with its alignment. Padding at the row's end makes segments no longer
+        than the longest of those, since the model may know no later position.
         """
-        edges = np.append(self.offsets, aligned(self.layout, self.lengths).sum())
-        return np.unique(np.append(edges, self.width)).astype(np.int32)
+        room = aligned(self.layout, self.lengths)
+        tail = np.arange(room.sum(), self.width, room.max(initial=1))
+        return np.unique(np.concatenate([self.offsets, tail, [self.width]])).astype(np.int32)
 
 
 def attention_arguments(boundaries: NDArray[np.int32]) -> dict[str, Any]:

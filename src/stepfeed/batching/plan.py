@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from stepfeed._types import Floats, Ints
-from stepfeed.batching.assign import assign, slots_bound, stable_order
+from stepfeed.batching.assign import Assignment, assign, slots_bound
 from stepfeed.batching.checks import check_count, number_groups, whole_number, whole_numbers
+from stepfeed.batching.items import stable_order
 from stepfeed.batching.layout import Layout, aligned, cost_of, most_rows, width_for
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.batching.weights import loss_weights
@@ -31,28 +32,26 @@ class Plan:
         lengths: Ints,
         targets: Ints,
         weights: Floats,
-        places: Ints,
+        assignment: Assignment,
     ) -> None:
-        """Use `plan_step`. A sample's place is its slot * dp_size + its rank."""
-        multiple = layout.count_multiple
-        counts = np.bincount(places)
+        """Use `plan_step` or `plan_updates`."""
         self.layout = layout
         self.dp_size = dp_size
-        self.slots = -(-len(counts) // (dp_size * multiple)) * multiple
+        self.slots = assignment.slots
         self.indices = indices
         self.lengths = lengths
         self.targets = targets
         self.weights = weights
-        self._order = stable_order(places, len(counts))
-        self._counts = np.zeros(self.slots * dp_size, np.int64)
-        self._counts[: len(counts)] = counts
-        self._starts = self._counts.cumsum() - self._counts
+        # Micro-batches are numbered rank by rank, and `_order` lists their samples end to end.
+        self._order = stable_order(assignment.places, self.slots * dp_size)
+        self._counts = np.bincount(assignment.places, minlength=self.slots * dp_size)
+        self._stops = self._counts.cumsum()
 
     def __len__(self) -> int:
         return self.dp_size
 
     def __iter__(self) -> Iterator[list[MicroBatch]]:
-        return (self[rank] for rank in range(self.dp_size))
+        return iter(self._micro_batches(0, self.dp_size))
 
     def __repr__(self) -> str:
         return f"Plan(samples={len(self.lengths)}, dp_size={self.dp_size}, slots={self.slots})"
@@ -60,23 +59,36 @@ class Plan:
     def __getitem__(self, rank: int) -> list[MicroBatch]:
         if not 0 <= operator.index(rank) < self.dp_size:
             raise RankError(f"this plan has ranks 0 to {self.dp_size - 1}, not {rank}")
-        if self.slots == 0:
-            return []
-        columns = (self._starts, self._counts, *self._shapes)
-        micro_batches = []
-        for start, count, rows, width in zip(
-            *(column[rank :: self.dp_size].tolist() for column in columns), strict=True
+        return self._micro_batches(int(rank), int(rank) + 1)[0]
+
+    def _micro_batches(self, first_rank: int, stop_rank: int) -> list[list[MicroBatch]]:
+        """Make these ranks' micro-batches anew, so that changing one changes nothing else."""
+        slots, layout = self.slots, self.layout
+        if slots == 0:
+            return [[] for _ in range(first_rank, stop_rank)]
+        own = slice(first_rank * slots, stop_rank * slots)
+        base = self._stops[own.start - 1] if first_rank else 0
+        chosen = self._order[base : self._stops[own.stop - 1]]
+        indices, weights, lengths = self.indices[chosen], self.weights[chosen], self.lengths[chosen]
+        stops, (all_rows, widths) = (self._stops[own] - base).tolist(), self._shapes
+        made, start = [], 0
+        for stop, rows, width in zip(
+            stops, all_rows[own].tolist(), widths[own].tolist(), strict=True
         ):
-            chosen = self._order[start : start + count]
-            indices = self.indices[chosen]
-            held = chosen if count else self._filler_sample
-            members = indices if count else self.indices[held]
-            weights, lengths = self.weights[chosen], self.lengths[held]
-            micro_batches.append(
-                MicroBatch(indices, weights, rows, width, False, members, lengths, self.layout)
+            members = mine = indices[start:stop]
+            sizes = lengths[start:stop]
+            if start == stop:
+                members, sizes = (
+                    self.indices[self._filler_sample],
+                    self.lengths[self._filler_sample],
+                )
+            made.append(
+                MicroBatch(mine, weights[start:stop], rows, width, False, members, sizes, layout)
             )
-        micro_batches[-1].last = True
-        return micro_batches
+            start = stop
+        for micro in made[slots - 1 :: slots]:
+            micro.last = True
+        return [made[first : first + slots] for first in range(0, len(made), slots)]
 
     @cached_property
     def _filler_sample(self) -> Ints:
@@ -88,7 +100,7 @@ class Plan:
     def _reduce(self, function: np.ufunc, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         """Reduce the samples' values over the members of each micro-batch."""
         real = self._counts > 0
-        reduced = function.reduceat(values[self._order], self._starts[real])
+        reduced = function.reduceat(values[self._order], (self._stops - self._counts)[real])
         if len(reduced) == len(real):
             return reduced
         with_fillers = values[self._filler_sample].repeat(len(real))
@@ -116,7 +128,7 @@ class Plan:
             costs = self._reduce(np.add, cost_of(layout, room)) + cost_of(layout, tails)
         else:
             costs = rows * cost_of(layout, widths)
-        lock_step = float(costs.reshape(self.slots, self.dp_size).max(axis=1).sum())
+        lock_step = float(costs.reshape(self.dp_size, self.slots).max(axis=0).sum())
         ideal = cost_of(layout, lengths)
         least = float(max(ideal.sum() / self.dp_size, ideal.max(initial=0)))
         tokens, padded_tokens = int(lengths.sum()), int((rows * widths).sum())
@@ -192,14 +204,14 @@ def plan_step(
 
     >>> plan = plan_step([90, 90, 90, 10], Layout(100), dp_size=2)
     >>> [[micro.indices.tolist() for micro in plan[rank]] for rank in (0, 1)]
-    [[[0], [2]], [[1], [3]]]
+    [[[0], [3]], [[1], [2]]]
     """
     lengths, targets = checked_samples(lengths, targets, layout)
     dp_size = whole_number("dp_size", dp_size)
     weights = loss_weights(targets, loss_per)
     numbers = None if groups is None else number_groups(groups, len(lengths))
-    places = assign(lengths, layout, dp_size, numbers)
-    return Plan(layout, dp_size, np.arange(len(lengths)), lengths, targets, weights, places)
+    assignment = assign(lengths, layout, dp_size, numbers)
+    return Plan(layout, dp_size, np.arange(len(lengths)), lengths, targets, weights, assignment)
 
 
 def checked_samples(lengths: Any, targets: Any, layout: Layout) -> tuple[Ints, Ints]:

@@ -1,0 +1,49 @@
+"""What the planners place: single samples, or groups that share a micro-batch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepfeed._types import Floats, Ints
+from stepfeed.batching.layout import UNLIMITED, Layout
+
+
+class Items(NamedTuple):
+    """Largest first. Packed, an item's size and cost are its total; padded, those of one row."""
+
+    sizes: Ints
+    costs: Floats
+    counts: Ints  # of samples
+
+
+def stable_order(keys: Ints, limit: int) -> Ints:
+    """Return the stable order of keys in [0, limit]. NumPy sorts 16-bit keys in linear time."""
+    return (keys.astype(np.uint16) if limit < 2**16 else keys).argsort(kind="stable")
+
+
+def slots_for(bins: int, layout: Layout, ranks: int) -> int:
+    """Return the fewest slots that the layout allows for so many micro-batches."""
+    return -(-bins // (ranks * layout.count_multiple)) * layout.count_multiple
+
+
+def packed_bins_bound(items: Items, layout: Layout) -> int:
+    """No packing has fewer bins than this."""
+    sizes, capacity = items.sizes, min(layout.longest, UNLIMITED)
+    over_half = len(sizes) - int(sizes[::-1].searchsorted(capacity // 2, "right"))
+    by_count = -(-int(items.counts.sum()) // layout.max_samples) if layout.max_samples else 1
+    return max(-(-int(sizes.sum()) // capacity), over_half, by_count)
+
+
+def count_runs(reach: Ints) -> int:
+    """Return the fewest runs that cover the items, if a run from i may stop at `reach[i]`."""
+    runs = start = 0
+    while start < len(reach):
+        runs, start = runs + 1, reach.item(start)
+    return runs
+
+
+def heaviest_first(bins: Ints, loads: Floats) -> Ints:
+    """Renumber the bins by falling load, which puts bins of like load in the same slot."""
+    numbers = np.empty(len(loads), np.int64)
+    numbers[(-loads).argsort(kind="stable")] = np.arange(len(loads))
+    return numbers[bins]

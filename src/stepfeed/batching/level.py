@@ -1,0 +1,134 @@
+"""Local search: moves and swaps that lighten each slot's heaviest bin.
+
+Items come largest first. Slot s is made of bins [s * ranks, (s + 1) * ranks). A bin holds items of
+total size `capacity` and total count `most`, and its load is the sum of its items' costs.
+"""
+
+import numpy as np
+
+from stepfeed._jit import kernel, kernel_helper
+from stepfeed._types import Floats, Ints
+
+_TOLERANCE = 2e-4  # of a slot's mean load: far below the jitter of any device
+_END = -1  # of a bin's list of items. A swap with it is a move
+
+
+@kernel
+def level(
+    bins: Ints,
+    slots: int,
+    costs: Floats,
+    sizes: Ints,
+    counts: Ints,
+    capacity: int,
+    most: int,
+    ranks: int,
+    goal: float,
+    effort: int,
+) -> None:
+    """Improve `bins` in place. No bin is emptied, and no slot gets a heavier bin than it had.
+
+    A slot is left once no bin is over `goal` (if that is 0, over the slot's mean), or no swap
+    helps, or `effort` comparisons are spent.
+    """
+    first = np.empty(slots * ranks, np.int64)
+    after = np.empty(len(bins), np.int64)
+    loads = np.empty(slots * ranks, np.float64)
+    room = np.empty(slots * ranks, np.int64)
+    places = np.empty(slots * ranks, np.int64)
+    for each in range(slots * ranks):
+        first[each], loads[each], room[each], places[each] = _END, 0.0, capacity, most
+    for item in range(len(bins) - 1, -1, -1):
+        each = bins[item]
+        after[item], first[each] = first[each], item
+        loads[each] += costs[item]
+        room[each] -= sizes[item]
+        places[each] -= counts[item]
+
+    for slot in range(slots):
+        base, spent, turn = slot * ranks, 0, 0
+        while spent < effort:
+            heavy, light, total = base, base, 0.0
+            for each in range(base, base + ranks):
+                heavy = each if loads[each] > loads[heavy] else heavy
+                light = each if loads[each] < loads[light] else light
+                total += loads[each]
+            spent += 1 + ranks // 4
+            if loads[heavy] <= (goal if goal else total / ranks * (1 + _TOLERANCE)):
+                break
+            given = taken = _END
+            for _ in range(1 + ranks):  # the lightest bin, then each in turn
+                half_gap = (loads[heavy] - loads[light]) / 2
+                if half_gap > loads[heavy] * 1e-9:
+                    limits = (-room[heavy], room[light], -places[heavy], places[light])
+                    given, taken, comparisons = _best_swap(
+                        first[heavy], first[light], after, costs, sizes, counts, half_gap, limits
+                    )
+                    spent += comparisons
+                if given != _END or spent >= effort:
+                    break
+                turn = (turn + 1) % ranks
+                light = base + turn
+            if given == _END:
+                break
+            for item, source, target in ((given, heavy, light), (taken, light, heavy)):
+                if item != _END:
+                    _relink(item, source, target, first, after)
+                    bins[item] = target
+                    loads[source] -= costs[item]
+                    loads[target] += costs[item]
+                    room[source] += sizes[item]
+                    room[target] -= sizes[item]
+                    places[source] += counts[item]
+                    places[target] -= counts[item]
+
+
+@kernel_helper
+def _best_swap(
+    out: int,
+    back: int,
+    after: Ints,
+    costs: Floats,
+    sizes: Ints,
+    counts: Ints,
+    wanted: float,
+    limits: tuple[int, int, int, int],
+) -> tuple[int, int, int]:
+    """Walk down two bins' lists once, for the swap that shifts a cost nearest to `wanted`.
+
+    Returns the item to give, the item to take, and the number of comparisons made.
+    """
+    least_size, most_size, least_count, most_count = limits
+    given, taken, comparisons, miss = _END, _END, 0, wanted * (1 - 1e-6)
+    while out != _END:
+        cost, size, count = costs[out], sizes[out], counts[out]
+        if back != _END:
+            cost, size, count = cost - costs[back], size - sizes[back], count - counts[back]
+        fits = least_size <= size <= most_size and least_count <= count <= most_count
+        if fits and abs(cost - wanted) < miss:
+            given, taken, miss = out, back, abs(cost - wanted)
+        if back != _END and cost < wanted and size < most_size:
+            back = after[back]
+        else:
+            out = after[out]
+        comparisons += 1
+    return given, taken, comparisons
+
+
+@kernel_helper
+def _relink(item: int, source: int, target: int, first: Ints, after: Ints) -> None:
+    """Move an item to another bin's list, which stays in order."""
+    before = first[source]
+    if before == item:
+        first[source] = after[item]
+    else:
+        while after[before] != item:
+            before = after[before]
+        after[before] = after[item]
+    before = first[target]
+    if before == _END or item < before:
+        after[item], first[target] = before, item
+    else:
+        while after[before] != _END and after[before] < item:
+            before = after[before]
+        after[item], after[before] = after[before], item
