@@ -12,6 +12,19 @@ class SettingError(StepfeedError, ValueError):
     """An argument or a recipe key cannot work."""
 
 
+class KeyedError(SettingError):
+    """A setting that cannot work, with the keys that lead to it, so that a line can be found."""
+
+    def __init__(self, keys: tuple[str | int, ...], reason: str) -> None:
+        super().__init__(keys, reason)
+        self.keys = keys
+        self.reason = reason
+
+    def __str__(self) -> str:
+        names = (key if str(key).isprintable() else repr(key) for key in self.keys)
+        return f"{'.'.join(map(str, names))}: {self.reason}" if self.keys else self.reason
+
+
 class DataError(StepfeedError, ValueError):
     """A file, record or sample cannot be used."""
 
@@ -26,6 +39,10 @@ class StoreError(StepfeedError, OSError):
 
 class WaitTimeoutError(StepfeedError, TimeoutError):
     """The episodes that a window needs did not come in time."""
+
+
+class UnknownLengthError(StepfeedError, TypeError):
+    """`len` was asked of a run whose end cannot be known."""
 
 
 class WorkerError(StepfeedError, RuntimeError):
