@@ -8,6 +8,8 @@ import numba
 from numba.core import event
 from numba.extending import register_jitable
 
+from stepfeed._random import random_word
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -22,6 +24,9 @@ def kernel(function: Function) -> Function:
 def kernel_helper(function: Function) -> Function:
     """Let kernels call `function`. Called from Python, it stays plain Python."""
     return cast(Function, register_jitable(function))
+
+
+kernel_helper(random_word)  # from here, since `_random` must not import Numba
 
 
 class _CompileNotice(event.Listener):

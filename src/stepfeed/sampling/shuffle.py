@@ -1,0 +1,72 @@
+"""A keyed shuffle that is computed from position: no buffer, no table, any length."""
+
+import math
+
+import numpy as np
+
+from stepfeed._jit import kernel, kernel_helper
+from stepfeed._random import random_word
+from stepfeed._types import Ints
+
+# On few items a Feistel network is visibly uneven, so those are shuffled whole.
+_SHUFFLED_WHOLE = 256
+_DOUBLE_ROUNDS = 3
+
+
+def shuffled(key: int, length: int, position: int, count: int) -> Ints:
+    """Return `count` items from `position` on, of endless epochs over range(length).
+
+    Each epoch holds every item once, in an order of its own.
+
+    >>> shuffled(key=7, length=4, position=0, count=8).reshape(2, 4)
+    array([[0, 2, 3, 1],
+           [0, 1, 2, 3]])
+    """
+    items = np.empty(count, np.int64)
+    _shuffle(np.uint64(key), length, math.isqrt(length - 1) + 1, position, items)
+    return items
+
+
+@kernel
+def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Ints) -> None:
+    width = (length + height - 1) // height
+    deck = np.empty(_SHUFFLED_WHOLE, np.int64)
+    done = 0
+    while done < len(items):
+        epoch, first = divmod(position + done, length)
+        epoch_key = random_word(key, np.uint64(epoch))
+        part = items[done : done + length - first]
+        done += len(part)
+        if length <= _SHUFFLED_WHOLE:
+            for card in range(length):  # Fisher-Yates, inside out
+                other = _below(random_word(epoch_key, np.uint64(card)), card + 1)
+                deck[card] = deck[other]
+                deck[other] = card
+            for i in range(len(part)):
+                part[i] = deck[first + i]
+            continue
+        # The first loop has no branch, so that the processor overlaps its turns.
+        for i in range(len(part)):
+            part[i] = _feistel(epoch_key, first + i, height, width)
+        for i in range(len(part)):
+            while part[i] >= length:  # the grid's few spare cells lead on to real ones
+                part[i] = _feistel(epoch_key, part[i], height, width)
+
+
+@kernel_helper
+def _feistel(key: np.uint64, cell: int, height: int, width: int) -> int:
+    """Permute the cells of a grid, by turning its columns and its rows in turn."""
+    row = cell // width
+    column = cell - row * width
+    for turn in range(_DOUBLE_ROUNDS):
+        row += _below(random_word(key, np.uint64(column * 8 + 2 * turn)), height)
+        row -= height if row >= height else 0
+        column += _below(random_word(key, np.uint64(row * 8 + 2 * turn + 1)), width)
+        column -= width if column >= width else 0
+    return row * width + column
+
+
+@kernel_helper
+def _below(word: np.uint64, bound: int) -> int:
+    """Scale a random word to range(bound), for a bound under 2^32."""
+    return np.int64(((word >> np.uint64(32)) * np.uint64(bound)) >> np.uint64(32))  # type: ignore[return-value]
