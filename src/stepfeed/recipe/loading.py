@@ -1,0 +1,137 @@
+"""A recipe file -> a recipe, with errors that give the file and line."""
+
+import codecs
+import glob
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode
+
+from stepfeed.errors import KeyedError, SettingError
+
+Built = TypeVar("Built")
+
+FORMAT = 1
+_LARGEST_FILE = 16 * 2**20
+
+
+def load(build: Callable[..., Built], path: Path) -> Built:
+    text = _read(path)
+    settings = _parse(path, text)
+    try:
+        settings = _with_text_keys(settings, depth=4)
+        settings.pop("$schema", None)
+        _check_format(settings.pop("format", FORMAT))
+        return build(**_anchored(settings, path.absolute().parent))
+    except KeyedError as error:
+        raise SettingError(f"{path}, line {_line_of(text, error.keys)}: {error}") from None
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise SettingError(f"cannot read the recipe {path}: {error.strerror}") from None
+    if len(raw) > _LARGEST_FILE:
+        raise SettingError(f"{path} is over 16 MB: pass the recipe, not the data")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SettingError(f"{path}, line {line}: not UTF-8 text: save it as UTF-8") from None
+
+
+def _parse(path: Path, text: str) -> dict[Any, Any]:
+    try:
+        if path.suffix.lower() == ".json":
+            settings = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            settings = YAML(typ="safe", pure=True).load(text)
+    except json.JSONDecodeError as error:
+        raise SettingError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = str(error.problem).partition(" with value")[0]
+        if "alias" in f"{error.context} {problem}":
+            problem += "; put a glob that starts with * in quotes"
+        raise SettingError(f"{path}, line {mark.line + 1}: not valid YAML: {problem}") from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise SettingError(f"{path}: cannot be read as a recipe: {error}") from None
+    if not isinstance(settings, dict):
+        raise SettingError(f"{path}, line 1: a recipe is a mapping, with keys such as `sources`")
+    return settings
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is there twice; remove one")
+        mapping[key] = value
+    return mapping
+
+
+def _with_text_keys(value: Any, depth: int) -> Any:
+    """Copy the outer mappings. YAML reads a source named 2024 as a number."""
+    if not isinstance(value, dict) or depth == 0:
+        return value
+    return {str(key): _with_text_keys(each, depth - 1) for key, each in value.items()}
+
+
+def _check_format(found: object) -> None:
+    if found != FORMAT:
+        newer = isinstance(found, int) and found > FORMAT
+        fix = "upgrade stepfeed" if newer else f"set it to {FORMAT}"
+        raise KeyedError(("format",), f"this release reads format {FORMAT}, not {found!r}: {fix}")
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the paths in `settings` independent of the working folder."""
+
+    def anchor(path: Any) -> Any:
+        if not isinstance(path, str) or "://" in path:
+            return path
+        return str(folder / Path(path).expanduser())
+
+    def anchor_glob(pattern: Any) -> Any:
+        anchored = anchor(pattern)
+        if anchored is pattern or Path(anchored).exists():
+            return anchored
+        return str(Path(glob.escape(str(folder))) / Path(pattern).expanduser())
+
+    settings["cache"] = anchor(settings.get("cache") or ".stepfeed")
+    tokenizer = settings.get("tokenizer")
+    if isinstance(tokenizer, str) and tokenizer != "bytes":
+        is_local = tokenizer.startswith((".", "~")) or tokenizer.endswith(".json")
+        if is_local or Path(anchor(tokenizer)).exists():
+            settings["tokenizer"] = anchor(tokenizer)
+    sources = settings.get("sources")
+    for name, source in sources.items() if isinstance(sources, dict) else ():
+        if not isinstance(source, dict):
+            sources[name] = source = {"data": source}  # type: ignore[index]
+        data = source.get("data")
+        source["data"] = [*map(anchor_glob, data)] if isinstance(data, list) else anchor_glob(data)
+        if isinstance(window := source.get("window"), dict):
+            window["journal"] = anchor(window.get("journal"))
+    return settings
+
+
+def _line_of(text: str, keys: tuple[str | int, ...]) -> int:
+    """Return the line of the innermost of `keys` that the file has."""
+    try:
+        node, line = YAML(typ="safe", pure=True).compose(text.replace("\t", " ")), 0
+    except YAMLError:  # JSON that is not YAML
+        return 1
+    for key in keys:
+        pairs = node.value if isinstance(node, MappingNode) else []
+        found = [(name, value) for name, value in pairs if name.value == str(key)]
+        if not found:
+            break
+        line, node = found[0][0].start_mark.line, found[0][1]
+    return line + 1

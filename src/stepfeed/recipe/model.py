@@ -1,0 +1,172 @@
+"""The recipe: everything that decides the maths of a run, and nothing about its hardware."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, StrictBool
+
+from stepfeed.errors import KeyedError
+from stepfeed.recipe import values
+from stepfeed.recipe.base import Settings
+from stepfeed.schedules._blocks import from_dict
+
+
+class Window(Settings):
+    """Draw from a window of recent episodes that slides along a source.
+
+    Window k ends at episode `start + min_episodes + k * stride`, and reaches back `episodes`.
+    """
+
+    episodes: values.ScheduledCount | None = Field(
+        default=None, description="How far back a window reaches; all the way if left out."
+    )
+    stride: values.Count | None = Field(
+        default=None, description="Episodes between two windows' ends; min_episodes if left out."
+    )
+    samples: values.Count | None = Field(
+        default=None, description="Samples drawn from each window; all of them if left out."
+    )
+    start: values.Index = Field(default=0, description="The first episode that may be used.")
+    min_episodes: values.Count | None = Field(
+        default=None, description="Episodes in the first window; `episodes` if left out."
+    )
+    count: values.Count | None = Field(default=None, description="End after this many windows.")
+    latest: StrictBool = Field(default=False, description="End each window at the newest episode.")
+    journal: Path | None = Field(default=None, description="The folder that records `latest`.")
+    timeout: values.Amount | None = Field(
+        default=None, description="Seconds to wait for one window's episodes."
+    )
+
+    def _check(self) -> None:
+        if self.min_episodes is None and not isinstance(self.episodes, int):
+            if self.episodes is None:
+                raise KeyedError(("episodes",), "is missing: give episodes or min_episodes")
+            raise KeyedError(("min_episodes",), "is missing: a scheduled `episodes` needs it")
+        if self.latest and self.journal is None:
+            raise KeyedError(("journal",), "is missing: `latest` needs a folder that all ranks see")
+        if self.journal is not None and not self.latest:
+            raise KeyedError(("journal",), "is only used with `latest`: set that, or remove it")
+
+
+class Source(Settings):
+    """Some data, and its share of the blend."""
+
+    _NONE_IS_A_VALUE = ("field",)
+
+    data: values.Data = Field(description="A path, a glob, a list of them, or a bigtable:// URL.")
+    weight: values.ScheduledAmount = Field(default=1, description="Its share; 0 pauses it.")
+    field: values.FieldName | None = Field(
+        default="text", description="The field to train on; null for whole records."
+    )
+    sizes: values.Sizes | None = Field(
+        default=None, description="The size of each sample that is not tokens."
+    )
+    epochs: values.Positive | None = Field(
+        default=None, description="Passes over the data: endless if the recipe has steps, else 1."
+    )
+    window: Window | None = Field(default=None, description="Draw from a sliding window.")
+    document: Literal["file", "line", "paragraph"] = Field(
+        default="file", description="What one sample is, in plain text."
+    )
+    bad_records: Literal["error", "skip"] = Field(
+        default="error", description="Stop at a bad record, or count it and go on."
+    )
+
+    def __init__(self, data: Any = None, **settings: Any) -> None:
+        super().__init__(data=data, **settings)
+
+    def _check(self) -> None:
+        if self.window is not None and self.epochs is not None:
+            raise KeyedError(("epochs",), "does not apply to a window: use the window's `count`")
+
+
+class Blend(Settings):
+    """How the sources' weights are honoured."""
+
+    by: values.Measure = Field(
+        default="tokens", description="What is shared out: tokens, targets, samples or a column."
+    )
+    rule: Literal["exact", "sampled"] = Field(default="exact", description="How turns are given.")
+    alpha: values.Amount = Field(default=1.0, description="How hard the sampled rule corrects.")
+    epsilon: values.Amount = Field(
+        default=1.0, description="The sampled rule's odds for a source that is not behind."
+    )
+    per: Literal["sample", "step"] = Field(
+        default="sample", description="Choose a source for each sample, or for each whole step."
+    )
+    temperature: values.Positive | None = Field(
+        default=None, description="Multiply each weight by its source's size ^ (1 / temperature)."
+    )
+
+    def _check(self) -> None:
+        for key in ("alpha", "epsilon"):
+            if self.rule == "exact" and getattr(self, key) != 1:
+                raise KeyedError((key,), "has no effect on the exact rule: set rule to sampled")
+
+
+def _as_source(value: Any) -> Any:
+    return value if isinstance(value, Source | Mapping) else {"data": value}
+
+
+class Recipe(Settings):
+    """What every step of a run sees, and its learning rate."""
+
+    sources: dict[str, Annotated[Source, BeforeValidator(_as_source)]] = Field(
+        description="The data, by name. A name is part of the order: renaming reshuffles."
+    )
+    steps: values.Count | None = Field(
+        default=None, description="The run's length; until the data ends if left out."
+    )
+    tokens_per_step: values.ScheduledCount | None = Field(
+        default=None, description="The most tokens in a step."
+    )
+    samples_per_step: values.ScheduledCount | None = Field(
+        default=None, description="The samples in a step."
+    )
+    seed: values.Whole = Field(default=0, description="Keys every shuffle and draw.")
+    shuffle: StrictBool = Field(default=True, description="Give each epoch an order of its own.")
+    max_length: values.Count | None = Field(default=None, description="The longest sample.")
+    oversize: Literal["error", "split", "truncate", "skip"] = Field(
+        default="error", description="What becomes of a sample over max_length."
+    )
+    tokenizer: values.Tokenizer | None = Field(
+        default=None, description="A hub name, a local file or folder, or 'bytes'."
+    )
+    blend: Blend = Field(default_factory=Blend, description="How the weights are honoured.")
+    lr: values.ScheduledAmount | None = Field(default=None, description="The learning rate.")
+    loss_per: Literal["token", "sample"] = Field(
+        default="token", description="Whether every target, or every sample, weighs the same."
+    )
+    cache: Path | None = Field(default=None, description="The folder for indexes.")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a YAML or JSON file. Paths in it are relative to the file."""
+        from stepfeed.recipe.loading import load
+
+        return load(cls, Path(path))
+
+    def _check(self) -> None:
+        if not self.sources:
+            raise KeyedError(("sources",), "is empty: add a source")
+        if self.tokens_per_step is None and self.samples_per_step is None:
+            raise KeyedError(("tokens_per_step",), "is missing: give it, or samples_per_step")
+        if self.tokens_per_step is not None and self.samples_per_step is not None:
+            raise KeyedError(("samples_per_step",), "give it or tokens_per_step, not both")
+        if self.oversize != "error" and self.max_length is None:
+            raise KeyedError(("oversize",), f"{self.oversize} needs a max_length: give one")
+        if self.oversize == "split" and self.max_length == 1:
+            raise KeyedError(("max_length",), "must be at least 2 to split, as pieces overlap by 1")
+        if all(source.weight == 0 for source in self.sources.values()):
+            raise KeyedError(("sources",), "every weight is 0: raise at least one")
+        if (
+            self.steps is not None
+            and isinstance(self.lr, Mapping)
+            and self.lr.get("unit") != "tokens"
+        ):
+            try:
+                from_dict({**self.lr, "scale_by_worker": None}, self.steps)
+            except KeyedError as error:
+                raise KeyedError(("lr", *error.keys), error.reason) from None

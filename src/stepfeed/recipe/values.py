@@ -1,0 +1,134 @@
+"""The kinds of value that a recipe holds, and how each is checked."""
+
+import math
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from numbers import Integral, Real
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
+
+from stepfeed.schedules._blocks import from_dict
+from stepfeed.schedules._schedule import LengthNeededError
+
+# A number, a schedule as a recipe writes it, or a function of the step.
+Scheduled = float | Mapping[str, Any] | Callable[[int], float]
+
+
+def is_path(data: object) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError(f"must be a number, not {reprlib.repr(value)}")
+    return int(value) if isinstance(value, Integral) else float(value)
+
+
+def _scheduled(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        with suppress(LengthNeededError):  # checked again once the run's length is known
+            from_dict({**value, "scale_by_worker": None})  # its notice waits for the real build
+        return deepcopy(dict(value))
+    if callable(value):
+        return value
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(
+            f"must be a finite number of at least 0, or a schedule, not {reprlib.repr(value)}"
+        )
+    return _number(value)
+
+
+def _scheduled_count(value: Any) -> Any:
+    if isinstance(value, Mapping) or callable(value):
+        return _scheduled(value)
+    count = _number(value)
+    if not 1 <= count < 2**62 or count != int(count):
+        raise ValueError(f"must be a whole number of at least 1, or a schedule, not {value!r}")
+    return int(count)
+
+
+def _data(value: Any) -> Any:
+    indexable = hasattr(value, "__getitem__") or hasattr(value, "read")
+    if is_path(value) or (indexable and hasattr(value, "__len__")):
+        return value
+    raise ValueError(
+        "must be a path, a glob, a list of them, a sequence or a Store, not "
+        f"{reprlib.repr(value)}; to blend plain iterators, use stepfeed.interleave"
+    )
+
+
+def _field(value: Any) -> Any:
+    if isinstance(value, str) and value:
+        return value
+    parts = {"prompt", "completion"}
+    if (
+        isinstance(value, Mapping)
+        and set(value) == parts
+        and all(isinstance(value[p], str) for p in parts)
+    ):
+        return dict(value)
+    raise ValueError(
+        f"must be a field's name, or {{prompt: NAME, completion: NAME}}, not {reprlib.repr(value)}"
+    )
+
+
+def _name_or_function(value: Any) -> Any:
+    if callable(value) or (isinstance(value, str) and value):
+        return value
+    raise ValueError(f"must be a name or a function of a sample, not {reprlib.repr(value)}")
+
+
+def _sizes(value: Any) -> Any:
+    if callable(value) or isinstance(value, str):
+        return _name_or_function(value)
+    sizes = np.asarray(value)
+    if sizes.ndim != 1 or sizes.dtype.kind not in "iuf":
+        raise ValueError(
+            "must be one number for each sample, a column's name or a function of a sample, "
+            f"not {reprlib.repr(value)}"
+        )
+    return sizes
+
+
+def _tokenizer(value: Any) -> Any:
+    if is_path(value) or hasattr(value, "encode"):
+        return value
+    raise ValueError(
+        f"must be 'bytes', a hub name, a path or a tokenizer, not {reprlib.repr(value)}"
+    )
+
+
+def _checked(check: Callable[[Any], Any], *schemas: dict[str, Any]) -> tuple[Any, Any]:
+    return PlainValidator(check), WithJsonSchema({"anyOf": list(schemas)})
+
+
+_TEXT = {"type": "string"}
+_SCHEDULE = {"x-schedule": True}  # `recipe.schema` puts the schedules here
+_PROMPTED = {
+    "type": "object",
+    "properties": {"prompt": _TEXT, "completion": _TEXT},
+    "required": ["prompt", "completion"],
+    "additionalProperties": False,
+}
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Index = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+ScheduledAmount = Annotated[
+    Scheduled, *_checked(_scheduled, {"type": "number", "minimum": 0}, _SCHEDULE)
+]
+ScheduledCount = Annotated[
+    Scheduled, *_checked(_scheduled_count, {"type": "integer", "minimum": 1}, _SCHEDULE)
+]
+Data = Annotated[Any, *_checked(_data, _TEXT, {"type": "array", "items": _TEXT, "minItems": 1})]
+FieldName = Annotated[str | Mapping[str, str], *_checked(_field, _TEXT, _PROMPTED)]
+Measure = Annotated[str | Callable[[Any], float], *_checked(_name_or_function, _TEXT)]
+Sizes = Annotated[Any, *_checked(_sizes, _TEXT, {"type": "array", "items": {"type": "integer"}})]
+Tokenizer = Annotated[Any, *_checked(_tokenizer, _TEXT)]
