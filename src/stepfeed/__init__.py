@@ -23,6 +23,7 @@ _HOMES = {
     "forecast": "report.forecast",
     "index": "order.sources",
     "interleave": "sampling.interleave",
+    "open_bigtable": "stores.bigtable",
     "plan_step": "batching.plan",
     "plan_updates": "batching.updates",
     "put_back": "batching.take",
@@ -47,6 +48,7 @@ __all__ = [
     "forecast",
     "index",
     "interleave",
+    "open_bigtable",
     "plan_step",
     "plan_updates",
     "put_back",
@@ -69,6 +71,7 @@ if _TYPE_CHECKING:
     from stepfeed.recipe.model import Blend, Recipe, Source, Window
     from stepfeed.report.forecast import forecast
     from stepfeed.sampling.interleave import interleave
+    from stepfeed.stores.bigtable import open_bigtable
     from stepfeed.stores.episode_log import EpisodeLog
     from stepfeed.stores.protocol import Store
 else:

@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 class IndexSettings:
     source: str  # its name, for messages
     cache: Path
-    field: str | Mapping[str, str] = "text"  # a dotted name, or {"prompt": ..., "completion": ...}
+    # A dotted name, {"prompt": ..., "completion": ...}, or None for whole records.
+    field: str | Mapping[str, str] | None = "text"
     tokenizer: Any = None  # "bytes", a hub name, a file or folder, or a loaded tokenizer
     document: Literal["file", "line", "paragraph"] = "file"  # for plain text
     bad_records: Literal["error", "skip"] = "error"
     sizes: NDArray[Any] | str | Callable[[Any], Any] | None = None
     columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for
+    keep_text: bool = False  # a function will look at the samples, and may want their text
+    verify: bool = False  # check the bytes of every file, whatever its size and times say

@@ -1,0 +1,211 @@
+"""The feed: a recipe's steps, laid out and read for one rank."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from threading import Event
+from typing import TYPE_CHECKING, Any, Self
+
+from stepfeed.batching.checks import whole_number
+from stepfeed.batching.layout import Layout
+from stepfeed.errors import SettingError, UnknownLengthError
+from stepfeed.feed.maker import Planned, StepMaker, check_layout, reader_of
+from stepfeed.feed.ranks import check_ranks, resolve_ranks
+from stepfeed.feed.reader import Collate
+from stepfeed.feed.step import Step
+from stepfeed.order import outlook, state
+from stepfeed.order.order import Order
+from stepfeed.order.place import Place
+from stepfeed.order.windows import WindowView
+from stepfeed.recipe.model import Recipe
+
+if TYPE_CHECKING:
+    from stepfeed.feed.workers import Workers
+
+_NO_BUDGET = 10**12
+
+
+class Feed:
+    """An iterable of `Step`. `iter()` continues an unfinished feed, and restarts a finished one.
+
+    Args:
+        layout: the limits of a micro-batch. Without one, a rank's share of a step is one batch.
+        dp_rank, dp_size: unless given, they are found at the first step, from torch.distributed
+            (its `group`, if given) or else from the launcher's environment.
+        collate: a function of a list of samples, or a dict of them by source.
+        workers: how many workers read and collate ahead, in the background.
+
+    >>> from stepfeed import Layout, Recipe
+    >>> recipe = Recipe(sources={"a": [[1, 2, 3], [4, 5], [6]]}, tokens_per_step=5, shuffle=False)
+    >>> [step.batches[0].data["input_ids"] for step in Feed(recipe, Layout(8, packed=True))]
+    [array([[1, 2, 3, 4, 5]]), array([[6]])]
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout | None = None,
+        *,
+        dp_rank: int | None = None,
+        dp_size: int | None = None,
+        group: Any = None,
+        collate: Collate | Mapping[str, Collate | None] | None = None,
+        workers: int = 0,
+    ) -> None:
+        check_ranks(dp_rank, dp_size)
+        self._ranks = dp_rank, dp_size, group
+        self._worker_count = whole_number("workers", workers, 0)
+        self._layout = layout = layout or Layout(_NO_BUDGET)
+        self._order = order = Order(recipe)
+        check_layout(order, layout)
+        self._reader = reader_of(order, layout, collate)
+        self._workers: Workers | None = None
+        self._closed = Event()
+        self._length: int | None = recipe.steps
+        self._loaded = order.start
+        self._move_to(order.start)
+        self._vetted = False
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._order.recipe
+
+    @property
+    def layout(self) -> Layout:
+        return self._layout
+
+    def __iter__(self) -> Iterator[Step]:
+        if self._finished:
+            self._move_to(self._order.start)
+        if self._closed.is_set():
+            self._closed = Event()
+        return self._steps(self._closed)
+
+    def __len__(self) -> int:
+        """The steps of the whole run. Without `steps`, the sizes are replayed to find out."""
+        if self._length is None:
+            if (end := outlook.find_end(self._order, self._place)) is None:
+                raise UnknownLengthError(
+                    "this run has no known length, since a source is endless or still grows: "
+                    "give the recipe `steps`"
+                )
+            self._length = end.step
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True  # or `if feed:` would ask for the length
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain JSON that stands just after the last step handed out, on any rank."""
+        return state.save(self._order, self._place)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], reset: Iterable[str] = ()) -> None:
+        """Go on from a state, saved under any layout. The sources in `reset` start again."""
+        place, edits = state.load(self._order, state_dict, reset)
+        if edits:
+            logging.getLogger("stepfeed").warning(
+                f"stepfeed: resuming at step {place.step:,} with edits: {'; '.join(edits)}"
+            )
+        self._loaded, self._length = place, self.recipe.steps
+        self._move_to(place)
+        self._vetted = place.step > 0 and not edits
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next one, by replaying sizes. No sample is read."""
+        step = whole_number("step", step, 0)
+        last = self.recipe.steps
+        if last is None or step <= last:
+            known = (self._place, self._loaded, self._order.start)
+            nearest = next(place for place in known if place.step <= step)
+            self._closed = Event() if self._closed.is_set() else self._closed
+            place = self._order.advance(nearest, step, self._closed)
+            last = place.step
+        if last < step:
+            raise SettingError(f"cannot seek to step {step:,}: the run has {last:,} steps")
+        self._move_to(place)
+
+    def window(self, source: str, index: int) -> WindowView:
+        """Return one window of a source, with its bounds and samples, leaving the feed as it is."""
+        return self._order.window(source, whole_number("index", index, 0))
+
+    def close(self) -> None:
+        """End the iteration, any wait for episodes, and the workers. Any thread may call it."""
+        self._closed.set()
+        self._stop_workers()
+
+    def _move_to(self, place: Place) -> None:
+        self._place = place
+        self._finished = False
+        self._maker: StepMaker | None = None
+        self._ahead: deque[Planned] = deque()
+        if self._workers is not None:
+            self._workers.discard()
+
+    def _steps(self, closed: Event) -> Iterator[Step]:
+        try:
+            while not closed.is_set():
+                try:
+                    step = self._next(closed)
+                except Exception:
+                    if closed.is_set():  # the wait or the worker was cut short on purpose
+                        return
+                    raise
+                if step is None:
+                    return
+                yield step
+        finally:  # also when the trainer leaves its loop, or fails in it
+            self._stop_workers()
+
+    def _next(self, closed: Event) -> Step | None:
+        maker = self._maker or self._begin()
+        ahead = self._ahead
+        planned = ahead.popleft() if ahead else self._prepare(maker, self._place, closed)
+        if planned is None:
+            self._finished = True
+            return None
+        # What cannot be had yet, or fails, is left for the trainer's own request to meet.
+        with suppress(Exception):
+            while len(ahead) < 2 * self._worker_count:
+                last = ahead[-1] if ahead else planned
+                if (following := self._prepare(maker, last.cut.after, None)) is None:
+                    break
+                ahead.append(following)
+        step = maker.finish(planned)
+        self._place = planned.cut.after
+        self._finished = self._order.is_over(self._place)
+        return step
+
+    def _begin(self) -> StepMaker:
+        order, place = self._order, self._place
+        if not self._vetted:
+            outlook.vet(order, place)
+            self._vetted = True
+        self._maker = StepMaker(order, place, self._layout, *resolve_ranks(*self._ranks))
+        return self._maker
+
+    def _prepare(self, maker: StepMaker, place: Place, closed: Event | None) -> Planned | None:
+        if (cut := self._order.after(place, closed)) is None:
+            return None
+        planned = maker.plan(cut)
+        if not self._worker_count:
+            planned.data = partial(self._reader.read, cut.samples, planned.micro_batches)
+            return planned
+        if self._workers is None:
+            from stepfeed.feed.workers import Workers
+
+            self._workers = Workers(self._reader, self._worker_count)
+        planned.data = self._workers.submit(cut.samples, planned.micro_batches).result
+        return planned
+
+    def _stop_workers(self) -> None:
+        workers, self._workers, self._ahead = self._workers, None, deque()
+        if workers is not None:
+            workers.close()

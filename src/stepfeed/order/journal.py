@@ -1,0 +1,65 @@
+"""Where each `latest` window ended: written once, so that ranks and replays agree."""
+
+import json
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from stepfeed.errors import StateError, StoreError
+from stepfeed.indexing.cache import digest
+
+_FORMAT = 1
+
+
+class Journal:
+    def __init__(self, folder: Path, source: str, fingerprint: str) -> None:
+        self._folder = folder
+        self._source = source
+        self._store = digest(fingerprint)
+
+    def read(self, window: int, at_least: int) -> int | None:
+        """Return the episode at which a window ends, if that has been decided."""
+        path = self._path(window)
+        try:
+            entry = json.loads(path.read_bytes())
+            found = entry["format"]
+            if found > _FORMAT:
+                raise StateError(f"{path} has format {found}, which is newer: upgrade stepfeed")
+            end, store = int(entry["end"]), entry["store"]
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StoreError(f"cannot read the journal {path}: {error.strerror}") from error
+        except StateError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise StateError(f"{path} is damaged: restore it, or name a new journal") from None
+        if store != self._store or end < at_least:
+            other = "data" if store != self._store else "window settings"
+            raise StateError(f"{path} is of a run with other {other}: name a new journal")
+        return end
+
+    def propose(self, window: int, end: int) -> None:
+        """Record where a window ends, unless another process has."""
+        draft = self._folder / f".{uuid.uuid4().hex}.partial"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with draft.open("w") as file:
+                json.dump({"format": _FORMAT, "store": self._store, "end": end}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileExistsError):
+                os.link(draft, self._path(window))  # unlike a rename, this never overwrites
+        except OSError as error:
+            raise StoreError(
+                f"cannot write to the journal {self._folder}: {error.strerror}. It needs a "
+                "writable folder that all ranks see, on a file system with hard links"
+            ) from error
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def _path(self, window: int) -> Path:
+        return self._folder / f"{quote(self._source, safe='')}.{window}.json"

@@ -1,0 +1,176 @@
+"""Blending the sources' queues into steps."""
+
+from collections.abc import Sequence
+from threading import Event
+
+import numpy as np
+
+from stepfeed._random import derive_key
+from stepfeed._samples import Samples
+from stepfeed._types import Floats, Ints
+from stepfeed.order.measures import Measure, unit_count
+from stepfeed.order.place import Cut, Place
+from stepfeed.order.queues import Queues
+from stepfeed.order.sources import OpenSource
+from stepfeed.order.stretches import WindowDraw, table_of
+from stepfeed.order.windows import Slider
+from stepfeed.sampling import blend
+from stepfeed.sampling.blend import CUT, DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, Pause
+from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule, round_weights
+
+
+class Mixer:
+    """Goes forward from one place. After an error it is spent, and a new one takes over."""
+
+    def __init__(
+        self,
+        sources: Sequence[OpenSource],
+        measures: Sequence[Measure],
+        sliders: dict[int, Slider],
+        place: Place,
+    ) -> None:
+        recipe = sources[0].recipe
+        self.place = place
+        self._sources = sources
+        self._names = tuple(source.name for source in sources)
+        self._measures = measures
+        self._sliders = sliders
+        self._counts_tokens = recipe.tokens_per_step is not None
+        self._per_step = recipe.blend.per == "step"
+        self._rule = None
+        if recipe.blend.rule == "sampled":
+            epsilon = recipe.blend.epsilon * unit_count(place.scale)
+            self._rule = SampledRule(derive_key("blend", recipe.seed), recipe.blend.alpha, epsilon)
+        self._queues = Queues(measures, place)
+        self._credits = Credits(place.credits.values, place.credits.draws)
+        self._asked = np.zeros(len(sources))
+        self._weights = round_weights(self._asked)
+        self._picks = np.empty(2**15, np.int64)
+        self._next_steps: dict[int, tuple[int, int, int]] = {}
+
+    def cut(self, weights: Floats, size: int, steps: int, closed: Event | None) -> Cut | None:
+        """Cut up to `steps` steps of one size. Returns None if no source has a sample to give."""
+        if weights is not self._asked:
+            self._asked = weights
+            self._weigh()
+        work = _Work(size, self._counts_tokens, 1 if self._per_step else steps, closed)
+        if self._per_step:
+            self._draw_from_one_source(work)
+        else:
+            while self._weights.any() and not self._draw(
+                self._credits, self._weights, self._rule, work
+            ):
+                self._weigh()
+        if not work.cutter[DRAWN]:
+            return None
+
+        table, before, queues = work.table(), self.place, self._queues
+        self.place = Place(
+            before.step + len(ends := work.ends()),
+            before.tokens
+            + int(queues.table[:, blend.GIVEN_TOKENS].sum() - before.given[:, 1].sum()),
+            queues.table[:, GIVEN_SAMPLES:].copy(),
+            Credits(self._credits.values, self._credits.draws),
+            queues.stretches,
+            before.scale,
+            before.removed,
+        )
+        samples = Samples(self._names, table)
+        return Cut(samples, ends, weights, work.windows, before, self.place)
+
+    def _weigh(self) -> None:
+        """Round the weights of the sources that have not ended, and close the others' accounts."""
+        ended = self._queues.ended
+        self._weights = round_weights(np.where(ended, 0.0, self._asked))
+        if ended.any() and self._weights.any():
+            for source in np.flatnonzero(ended & (self._credits.values != 0)).tolist():
+                self._credits.retire(self._weights, source)
+        self._queues.fill_empty(self._weights > 0)
+
+    def _draw(
+        self, credits: Credits, weights: Ints, rule: SampledRule | None, work: "_Work"
+    ) -> bool:
+        """Draw until the steps are cut. Returns False if a source's end came first, or with it."""
+        queues, cutter = self._queues, work.cutter
+        while cutter[CUT] < len(work.cuts):
+            pause, source = blend.draw(
+                credits, weights, rule, queues.table, queues.pending, cutter, self._picks, work.cuts
+            )
+            work.parts.append(queues.samples.take(self._picks[: cutter[blend.PICKED]], axis=0))
+            if pause == Pause.DONE:
+                continue
+            if pause == Pause.TOO_BIG:
+                _, row, start, stop, _ = queues.samples[queues.table[source, blend.HEAD]].tolist()
+                raise self._sources[source].too_long(
+                    row, stop - start, "tokens_per_step", work.size
+                )
+            if pause == Pause.WANTED:
+                self._slide(source, work)
+            else:
+                queues.fill(source)
+            if queues.ended[source]:
+                return False
+        return True
+
+    def _slide(self, source: int, work: "_Work") -> None:
+        last = self._queues.stretches[source]
+        if isinstance(last, WindowDraw):
+            window = self._sliders[source].after(last, work.closed)
+            self._queues.go_on_to(source, window)
+            if window.stop > last.stop:
+                work.windows.append(window)
+
+    def _draw_from_one_source(self, work: "_Work") -> None:
+        given = self._queues.table[:, GIVEN_MEASURE]
+        while self._weights.any() and not work.cutter[DRAWN]:
+            looks = self._weights * (self._rule is None)
+            sizes = [
+                weight and self._next_step(s, work.size) for s, weight in enumerate(looks.tolist())
+            ]
+            source = self._credits.choose(self._weights, sizes, self._rule)
+            alone = np.where(np.arange(len(sizes)) == source, TOTAL_WEIGHT, 0)
+            before = int(given[source])
+            goes_on = self._draw(Credits(np.zeros_like(alone)), alone, None, work)
+            self._credits.charge(self._weights, source, int(given[source]) - before)
+            if not goes_on:
+                self._weigh()
+
+    def _next_step(self, source: int, size: int) -> int:
+        """Return the measure of the step that a source would give, as far as a window's edge."""
+        stretch = self._queues.stretches[source]
+        position = int(self._queues.table[source, GIVEN_SAMPLES])
+        if position >= stretch.stop:
+            return 1
+        if self._next_steps.get(source, ())[:2] != (position, size):
+            count = 256 if self._counts_tokens else size
+            table = table_of(stretch, source, position, count)
+            while self._counts_tokens:
+                fit = int(np.cumsum(table[:, 3] - table[:, 2]).searchsorted(size, side="right"))
+                if fit < count:
+                    table = table[: max(fit, 1)]
+                    break
+                count *= 4
+                table = table_of(stretch, source, position, count)
+            measure = int(self._measures[source].whole(table, position, self.place.scale).sum())
+            self._next_steps[source] = position, size, measure
+        return self._next_steps[source][2]
+
+
+class _Work:
+    """The steps that are being cut."""
+
+    def __init__(self, size: int, counts_tokens: bool, steps: int, closed: Event | None) -> None:
+        self.size = size
+        self.closed = closed
+        self.cutter = np.array([size, counts_tokens, 0, 0, 0, 0, 0], np.int64)
+        self.cuts = np.empty(steps, np.int64)
+        self.parts: list[Ints] = []
+        self.windows: list[WindowDraw] = []
+
+    def table(self) -> Ints:
+        return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)
+
+    def ends(self) -> Ints:
+        ends = self.cuts[: self.cutter[CUT]]
+        # A step that is still open is the last that its sources have.
+        return np.append(ends, self.cutter[DRAWN]) if self.cutter[blend.STEP_SAMPLES] else ends

@@ -1,0 +1,55 @@
+"""Each source's next samples, worked out in blocks for the blend to draw from."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stepfeed.order.measures import Measure
+from stepfeed.order.place import Place
+from stepfeed.order.stretches import Stretch
+from stepfeed.sampling.blend import BLIND, GIVEN_SAMPLES, HEAD, MEASURE, SIZE, TAIL
+
+_FIRST_BLOCK = 64  # blocks start small, so that the first step comes at once
+
+
+class Queues:
+    def __init__(self, measures: Sequence[Measure], place: Place) -> None:
+        count = len(measures)
+        self._measures = measures
+        self._scale = place.scale
+        self._depth = min(max(2**20 // count, 256), 2**13)
+        self._blocks = [_FIRST_BLOCK] * count
+        self.samples = np.empty((count * self._depth, 5), np.int64)
+        self.pending = np.empty((count * self._depth, 2), np.int64)
+        self.table = np.zeros((count, 6), np.int64)
+        self.table[:, GIVEN_SAMPLES:] = place.given
+        self.stretches = place.stretches
+        self.ended = np.array([place.has_ended(source) for source in range(count)])
+
+    def fill(self, source: int) -> None:
+        """Refill an empty queue; or note that its source has ended, or is at a window's edge."""
+        stretch, queue = self.stretches[source], self.table[source]
+        position = int(queue[GIVEN_SAMPLES])
+        count = min(self._blocks[source], stretch.stop - position)
+        if count <= 0:
+            self.ended[source] = stretch.is_last
+            queue[BLIND] = True
+            return
+        self._blocks[source] = min(4 * self._blocks[source], self._depth)
+        head = source * self._depth
+        samples, pending = self.samples[head : head + count], self.pending[head : head + count]
+        samples[:, 0] = source
+        stretch.write(position, samples)
+        np.subtract(samples[:, 3], samples[:, 2], out=pending[:, SIZE])
+        pending[:, MEASURE] = self._measures[source].whole(samples, position, self._scale)
+        queue[HEAD], queue[TAIL] = head, head + count
+
+    def fill_empty(self, wanted: np.ndarray) -> None:
+        table = self.table
+        for source in np.flatnonzero(wanted & (table[:, HEAD] == table[:, TAIL])).tolist():
+            self.fill(source)
+
+    def go_on_to(self, source: int, stretch: Stretch) -> None:
+        """Start a source's next stretch. The blend stays blind to it until its first sample."""
+        self.stretches = (*self.stretches[:source], stretch, *self.stretches[source + 1 :])
+        self.fill(source)

@@ -1,0 +1,171 @@
+"""A place as plain JSON, and back again under the same recipe or an edited one."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from stepfeed._seal import seal, unseal
+from stepfeed.errors import StateError, suggest
+from stepfeed.indexing.cache import digest
+from stepfeed.order.order import Order
+from stepfeed.order.place import Place
+from stepfeed.order.sources import OpenSource
+from stepfeed.order.stretches import Epochs, Stretch, WindowDraw, first_stretch
+from stepfeed.recipe.model import Recipe
+from stepfeed.sampling.credits import Credits
+from stepfeed.schedules._schedule import as_schedule
+
+_KIND = "stepfeed.feed"
+_FORMAT = 1
+# These give a place its meaning. The rest of a recipe may be edited between two steps.
+_FIXED = ("seed", "shuffle", "max_length", "oversize")
+_EDITABLE = ("steps", "tokens_per_step", "samples_per_step", "lr", "loss_per")
+_BLEND = ("by", "rule", "alpha", "epsilon", "per", "temperature")
+_WINDOW = ("episodes", "stride", "samples", "start", "min_episodes", "count", "latest")
+
+
+def save(order: Order, place: Place) -> dict[str, Any]:
+    sources = {name: dict(record) for name, record in place.removed.items()}
+    accounts = zip(place.stretches, place.given.tolist(), place.credits.as_ints(), strict=True)
+    for stretch, given, credit in accounts:
+        record = _marks(stretch) | _edits(stretch.source) | {"given": given, "credit": credit}
+        if isinstance(stretch, Epochs):
+            record["extent"] = stretch.extent
+        else:
+            bounds = stretch.index, stretch.begin, stretch.fresh, stretch.end
+            record["at"] = [*bounds, stretch.first, stretch.stop, int(stretch.is_last)]
+        sources[stretch.source.name] = record
+    body = {
+        "step": place.step,
+        "tokens": place.tokens,
+        "draws": place.credits.draws,
+        "scale": place.scale,
+        "recipe": _settings(order.recipe),
+        "sources": dict(sorted(sources.items())),
+    }
+    return seal(_KIND, _FORMAT, body)
+
+
+def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Place, list[str]]:
+    """Return the place that a state stands for, and what has been edited since it was saved."""
+    saved = unseal(_KIND, _FORMAT, state)
+    records, then, now = saved["sources"], saved["recipe"], _settings(order.recipe)
+    reset = {reset} if isinstance(reset, str) else set(reset)
+    known = sorted({*order.names, *records})
+    for name in reset.difference(known):
+        raise StateError(f"reset names no source with {name!r}: {suggest(name, known)}")
+
+    changes = _differences(then, now, (*now, *then))
+    stretches, given, credits = [], np.zeros_like(order.start.given), []
+    for number, source in enumerate(order.sources):
+        record = records.pop(source.name, None)
+        credits.append(record["credit"] if record else 0)
+        if record is None or source.name in reset:
+            stretches.append(first_stretch(source))
+            changes.append(f"source {source.name!r} {'starts again' if record else 'is new'}")
+            continue
+        stretches.append(_stretch(source, record, then, now))
+        given[number] = record["given"]
+        edits = _differences(record, _edits(source), ("weight", "epochs", "window"))
+        changes += [f"source {source.name!r}: {edit}" for edit in edits]
+    removed = {name: record for name, record in records.items() if name not in reset}
+    changes += [f"source {name!r} is gone, and keeps its place" for name in removed]
+
+    scale = saved["scale"]
+    if then["by"] != now["by"]:  # what was owed in the old unit means nothing in the new
+        scale, credits, given[:, 2] = order.start.scale, [0] * len(credits), 0
+        for record in removed.values():
+            record.update(credit=0, given=[*record["given"][:2], 0])
+    accounts = Credits.of(credits, saved["draws"])
+    place = Place(saved["step"], saved["tokens"], given, accounts, tuple(stretches), scale, removed)
+    return place, changes
+
+
+def _stretch(
+    source: OpenSource, record: dict[str, Any], then: dict[str, Any], now: dict[str, Any]
+) -> Stretch:
+    """Return where a source was, or refuse if that place has lost its meaning."""
+
+    def refusal(reason: str) -> StateError:
+        return StateError(
+            f"source {source.name!r} cannot go on from this state: {reason}. Undo that, or start "
+            f"the source again with load_state_dict(state, reset=[{source.name!r}])"
+        )
+
+    if record["rules"] != _rules(source):
+        edits = _differences(then, now, _FIXED)
+        raise refusal("; ".join(edits) or f"one of {', '.join(_FIXED)} changed while it was away")
+    if ("at" in record) != (source.spec.window is not None):
+        raise refusal("its window was " + ("removed" if "at" in record else "added"))
+    stretch: Stretch
+    if source.spec.window is None:
+        stretch = Epochs(source, min(record["extent"], source.extent))
+    else:
+        index, begin, fresh, end, first, stop, was_last = record["at"]
+        is_last = bool(was_last)
+        if record.get("window") != _edits(source)["window"]:
+            is_last = index + 1 >= (source.spec.window.count or np.inf)
+        stretch = WindowDraw(source, index, begin, fresh, end, first, stop, is_last)
+    if record["data"] != _marks(stretch)["data"]:
+        edits = _differences(then, now, ("tokenizer",))
+        raise refusal("; ".join(edits) or "it has other data, or another field, sizes or tokenizer")
+    if isinstance(stretch, Epochs) and stretch.extent < source.extent:
+        logging.getLogger("stepfeed").warning(
+            f"stepfeed: source {source.name!r} has grown to {source.extent:,} episodes, and goes "
+            f"on over its first {stretch.extent:,}; reset it or give it a window to use the rest"
+        )
+    return stretch
+
+
+def _marks(stretch: Stretch) -> dict[str, Any]:
+    size = len(stretch.pieces) if isinstance(stretch, Epochs) else None
+    return {"data": digest(stretch.source.fingerprint, size)[:16], "rules": _rules(stretch.source)}
+
+
+def _rules(source: OpenSource) -> str:
+    return digest(*(getattr(source.recipe, key) for key in _FIXED))[:8]
+
+
+def _edits(source: OpenSource) -> dict[str, Any]:
+    """What may be edited of a source, in short: enough to tell that it was."""
+    spec, weight = source.spec, _describe(source.spec.weight)
+    edits = {"weight": f"schedule {digest(weight)[:6]}" if isinstance(weight, str) else weight}
+    if spec.epochs is not None:
+        edits["epochs"] = _describe(spec.epochs)
+    if spec.window is not None:
+        edits["window"] = digest(*(_describe(getattr(spec.window, key)) for key in _WINDOW))[:6]
+    return edits
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    settings = {key: getattr(recipe, key) for key in (*_FIXED, *_EDITABLE)}
+    settings |= {key: getattr(recipe.blend, key) for key in _BLEND}
+    described = {key: _describe(value) for key, value in settings.items() if value is not None}
+    if isinstance(recipe.tokenizer, str | PurePath):  # its name alone, since it may be moved
+        described["tokenizer"] = PurePath(recipe.tokenizer).name
+    return described
+
+
+def _describe(value: Any) -> Any:
+    """Return a setting as a JSON number or a short text, the same in every process."""
+    if isinstance(value, Mapping):
+        pairs = sorted(f"{key}: {_describe(each)}" for key, each in value.items())
+        value = "{" + ", ".join(pairs) + "}"
+    elif callable(value):
+        value = repr(as_schedule(value))
+    if isinstance(value, str):
+        return value if len(value) <= 120 else f"{value[:100]}... {digest(value)[:8]}"
+    if isinstance(value, float) and (value.is_integer() or value == np.inf):
+        return int(value) if value < 2**53 else str(value)
+    return value
+
+
+def _differences(then: dict[str, Any], now: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    return [
+        f"{key} changed from {then.get(key)} to {now.get(key)}"
+        for key in dict.fromkeys(keys)
+        if then.get(key) != now.get(key)
+    ]

@@ -1,0 +1,118 @@
+"""Whole recipes, sample for sample against the plain-Python order."""
+
+import numpy as np
+import pytest
+from feeds import Games, Sized, assert_resumes_at_every_step, ids, ids_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from order_oracle import Oracle
+
+import stepfeed as sf
+from stepfeed.order.order import Order
+from stepfeed.schedules import piecewise
+
+SIZES = st.lists(st.integers(0, 20), max_size=30).map(lambda sizes: [*sizes, 3])
+NUMBERS = st.sampled_from([1, 1, 2, 3, 0.3, 1e-9])
+WEIGHTS = NUMBERS | st.builds(
+    lambda values, joined: piecewise(dict(zip((0, 3, 8), values, strict=True)), interpolate=joined),
+    st.tuples(NUMBERS, NUMBERS | st.just(0), NUMBERS),
+    st.booleans(),
+)
+PLAIN = st.builds(
+    sf.Source, SIZES.map(Sized), weight=WEIGHTS, epochs=st.sampled_from([None, 1, 2, 0.5, 2.3])
+)
+WINDOWED = st.builds(
+    sf.Source,
+    st.lists(st.integers(1, 5), min_size=8, max_size=16).map(
+        lambda moves: Games(moves, finished=True, size=lambda row: row * 7 % 6 + 1)
+    ),
+    weight=WEIGHTS,
+    window=st.builds(
+        sf.Window,
+        episodes=st.integers(1, 6) | st.just(lambda episodes: 1 + episodes // 2),
+        min_episodes=st.integers(1, 4),
+        stride=st.integers(1, 5),
+        samples=st.none() | st.integers(1, 20),
+        start=st.integers(0, 3),
+        count=st.none() | st.integers(1, 4),
+    ),
+)
+
+
+@st.composite
+def recipes(draw):
+    sources = draw(st.dictionaries(st.sampled_from("abcde"), PLAIN | WINDOWED, min_size=1))
+    steps = draw(st.none() | st.integers(1, 25))
+    if steps:
+        sources["endless"] = sf.Source(Sized(draw(SIZES)), weight=draw(NUMBERS))
+    key, least = draw(st.sampled_from([("tokens_per_step", 20), ("samples_per_step", 1)]))
+    size = draw(st.integers(least, least + 30) | st.just(lambda step: least + step // 2))
+    oversize = draw(st.sampled_from(["error", "split", "truncate", "skip"]))
+    return sf.Recipe(
+        sources=sources,
+        steps=steps,
+        seed=draw(st.integers(0, 5)),
+        shuffle=draw(st.booleans()),
+        oversize=oversize,
+        max_length=None if oversize == "error" else draw(st.integers(6, 12)),
+        blend=sf.Blend(by=draw(st.sampled_from(["tokens", "samples"]))),
+        **{key: size},
+    )
+
+
+@given(recipes())
+@settings(max_examples=200)
+def test_a_feed_gives_the_oracles_steps(recipe):
+    expected = list(Oracle(recipe).steps())
+    feed = sf.Feed(recipe)
+    assert len(feed) == len(expected)
+    assert ids(feed) == expected
+    feed.seek(len(expected) // 2)
+    assert ids(feed) == expected[len(expected) // 2 :]
+
+
+@given(recipes(), st.sampled_from(["exact", "sampled"]), st.sampled_from(["sample", "step"]))
+@settings(max_examples=40)
+def test_any_recipe_resumes_at_every_step(recipe, rule, per):
+    assert_resumes_at_every_step(recipe.replace(blend=recipe.blend.replace(rule=rule, per=per)), 10)
+
+
+@given(recipes(), st.sampled_from(["exact", "sampled"]))
+@settings(max_examples=60)
+def test_a_forecast_counts_what_the_run_sees(recipe, rule):
+    recipe, layout = recipe.replace(blend=recipe.blend.replace(rule=rule)), sf.Layout(40)
+    steps = list(sf.Feed(recipe, layout, dp_rank=0, dp_size=2))
+    run = sf.forecast(recipe, layout, 2)
+    assert (run.steps, run.tokens) == (len(steps), sum(step.tokens for step in steps))
+    assert run.batching.slots == pytest.approx(np.mean([len(step.batches) for step in steps]))
+    for name, source in run.sources.items():
+        seen = [
+            (step.index, each) for step in steps for each in step.samples if each.source == name
+        ]
+        assert source.samples == len(seen)
+        assert source.tokens == sum(each.stop - each.start for _, each in seen)
+        assert source.share == steps[-1].metrics[f"share/{name}"]
+        assert source.epochs == steps[-1].metrics.get(f"epochs/{name}")
+        assert source.windows in (None, len({each.epoch for _, each in seen}))
+        assert source.ends_at is None or source.ends_at == seen[-1][0]
+
+
+def test_long_runs_over_many_refills_match_too():
+    sizes = np.random.default_rng(0).integers(1, 50, (3, 700))
+    sources = {
+        name: sf.Source(Sized(sizes[i]), weight=i + 1, epochs=3) for i, name in enumerate("abc")
+    }
+    recipe = sf.Recipe(sources=sources, tokens_per_step=500, blend=sf.Blend(by="targets"))
+    assert ids_of(recipe) == list(Oracle(recipe).steps())
+
+
+def test_samples_of_billions_of_tokens_overflow_nothing():
+    sources = {
+        "a": Sized([3 * 10**9, 5, 10**7]),
+        "b": Sized([10**9, 4 * 10**6]),
+        "c": Sized([10**8]),
+    }
+    recipe = sf.Recipe(sources=sources, samples_per_step=9, steps=30)
+    order = Order(recipe)
+    samples = [tuple(each) for cut in order.replay(order.start) for each in cut.samples]
+    assert samples == [each for step in Oracle(recipe).steps() for each in step]
