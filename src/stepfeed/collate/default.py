@@ -16,9 +16,9 @@ from stepfeed.errors import DataError
 def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -> Any:
     """Lay token samples out as `micro` says, and stack any others."""
     if not is_token_sample(samples[0]):
-        for sample, name in zip(samples, names, strict=True):
-            if isinstance(sample, Mapping) and is_token_sample(sample):
-                raise _mixed(name, names[0])
+        for index in np.unique(names.sources, return_index=True)[1].tolist():
+            if is_token_sample(samples[index]):
+                raise _mixed(names[index], names[0])
         return stack_samples(samples)
     arrays = TokenArrays([micro])
     fields = _numeric_fields(samples)
@@ -50,15 +50,16 @@ def _checked_ids(sample: Any, size: int, names: Samples, index: int) -> Any:
         ids = np.asarray(ids)
     except ValueError:  # ragged
         ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+    is_integers = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size)
+    if not (is_integers or is_token_sample(sample)):
         raise _mixed(names[0], names[index])
+    if not is_integers or (ids.dtype == np.uint64 and ids.max(initial=0) >= 2**63):
+        raise DataError(f"{names[index]} has a token that does not fit in 64 bits: correct it")
     if len(ids) != size:
         raise DataError(
             f"{names[index]} has {len(ids):,} tokens, but its size is given as {size:,}: "
             "correct `sizes`, or give the feed a `collate` if these are not tokens"
         )
-    if ids.dtype == np.uint64 and ids.max(initial=0) >= 2**63:
-        raise DataError(f"{names[index]} has the token {ids.max()}, which does not fit in int64")
     return ids
 
 

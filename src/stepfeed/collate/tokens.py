@@ -38,9 +38,8 @@ def ids_of(sample: Any) -> Any:
 
 def length_of(value: Any) -> int | None:
     """Return the length of a list or array, and None for anything else."""
-    if isinstance(value, list | tuple | range | array.array) or getattr(value, "ndim", 0):
-        return len(value)
-    return None
+    is_list = isinstance(value, list | tuple | range | array.array)
+    return len(value) if is_list or getattr(value, "ndim", 0) > 0 else None
 
 
 def own_labels(sample: Any) -> NDArray[Any] | None:
@@ -51,11 +50,12 @@ def own_labels(sample: Any) -> NDArray[Any] | None:
     for name in MASKS:
         if (mask := sample.get(name)) is None or np.all(mask := np.asarray(mask)):
             continue
+        shape = (len(sample["input_ids"]),)
+        if mask.shape == (shape[0] - 1,):  # already shifted, as RL code keeps it
+            mask = np.append(0, mask)
         unmasked = np.asarray(sample["input_ids"]) if labels is None else labels
-        if unmasked.shape == mask.shape:
+        if unmasked.shape == mask.shape == shape:
             labels = np.where(mask, unmasked.astype(np.int64), IGNORED)
-        elif unmasked.shape == (mask.size + 1,):  # already shifted, as RL code keeps it
-            labels = np.where(np.append(0, mask), unmasked.astype(np.int64), IGNORED)
     return labels
 
 

@@ -11,6 +11,7 @@ from stepfeed.collate.tokens import cut
 from stepfeed.errors import DataError, StepfeedError, WorkerError
 from stepfeed.stores.protocol import Column, HasOrigins, Store
 from stepfeed.stores.sequence import SequenceStore
+from stepfeed.stores.tokens import TokenStore
 
 # Told the source and row of each sample before it is loaded, so that a crash can be explained.
 Watcher = Callable[[int, int], None]
@@ -40,6 +41,12 @@ class Loader:
 
     def load(self, samples: Samples, watch: Watcher | None = None) -> list[Any]:
         rows = np.ascontiguousarray(samples.rows)
+        if (
+            isinstance(self.store, TokenStore)
+            and self.store.holds_only_tokens
+            and self._sizes is None
+        ):
+            return self.store.read_spans(rows, samples.starts, samples.stops)
         if isinstance(self.store, SequenceStore):
             loaded = self._one_by_one(self.store, samples, watch)
         else:

@@ -10,10 +10,11 @@ from stepfeed.batching.layout import Layout
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
 from stepfeed.collate.default import collate_default
+from stepfeed.collate.stack import stack_samples
 from stepfeed.errors import SettingError, StepfeedError, suggest
 from stepfeed.feed.loader import Loader, Watcher, failure, list_names, sample_seeds
 from stepfeed.stores.protocol import Column, Grows, HasTokens, Store
-from stepfeed.stores.sequence import has_parameter
+from stepfeed.stores.sequence import SequenceStore, has_parameter
 
 Collate = Callable[..., Any]
 
@@ -40,7 +41,15 @@ class Reader:
         self._direct = {
             source: store
             for source, store in enumerate(stores)
-            if isinstance(store, HasTokens) and self._collates[source] is sizes[source] is None
+            if isinstance(store, HasTokens)
+            and self._collates[source] is None
+            and sizes[source] is None
+        }
+        # Row 0 has shown what these hold, though a later one may happen to look like tokens.
+        self._not_tokens = {
+            source
+            for source, store in enumerate(stores)
+            if isinstance(store, SequenceStore) and not store.looks_like_tokens
         }
         self._growing = [source for source, store in enumerate(stores) if isinstance(store, Grows)]
 
@@ -107,6 +116,8 @@ class Reader:
                     'source with Blend(per="step")'
                 )
         try:
+            if collate is None and self._not_tokens.issuperset([source, *others]):
+                return stack_samples(examples)
             if collate is None:
                 return collate_default(examples, names, micro)
             if self._takes_seeds[source]:

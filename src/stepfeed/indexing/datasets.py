@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from stepfeed._types import Ints
-from stepfeed.collate.tokens import MASKS, count_targets, is_token_sample
+from stepfeed.collate.tokens import MASKS, count_targets
 from stepfeed.errors import DataError, SettingError
 from stepfeed.indexing import tables
 from stepfeed.indexing.cache import digest
@@ -59,14 +59,14 @@ def open_dataset(data: Any, settings: IndexSettings, executor: Executor | None =
     if not len(dataset):
         raise DataError(f"source {settings.source!r} has no samples: give it some, or remove it")
     rows = TableRows(dataset.table.select(dataset.shown), dataset.order)
+    store: SequenceStore | None = None
     if (tokens := _token_table(dataset, settings)) is not None:
-        if (store := _token_store(dataset, tokens, settings)) is None:
-            return _indexed(dataset, settings, executor)  # which names or skips the bad records
-    elif needs_indexing(rows[0], settings) or is_token_sample(rows[0]):
-        return _indexed(dataset, settings, executor)
-    else:
+        store = _token_store(dataset, tokens, settings)
+    elif not needs_indexing(rows[0], settings):
         store = SequenceStore(dataset.loaded or rows, settings.source, dataset.key)
         store.fingerprint = str(len(dataset))
+    if store is None:  # text, or tokens with bad records among them, to be named or skipped
+        return _indexed(dataset, settings, executor)
     store.find_column = partial(tables.numeric_column, dataset.table, dataset.order)
     probes = (rows[row] for row in spread_rows(len(rows), _ROWS_IN_FINGERPRINT).tolist())
     fingerprint = digest(store.fingerprint, samples_digest(probes))

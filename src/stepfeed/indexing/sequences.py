@@ -42,9 +42,10 @@ def open_sequence(data: Any, settings: IndexSettings, executor: Executor | None 
     first = store.sample(0)
     if needs_indexing(first, settings):
         return _indexed(store, settings, executor)
+    store.looks_like_tokens = is_token_sample(first)
     if settings.sizes is not None:
         store = with_given_sizes(store, first, settings)
-    elif is_token_sample(first):
+    elif store.looks_like_tokens:
         store = _scanned(data, settings, key)
     # Other kinds of sequence may be slow to read, or give something new at each reading.
     is_plain = type(data) in (list, tuple, range, np.ndarray, np.memmap) and key is None

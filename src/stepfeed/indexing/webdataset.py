@@ -6,7 +6,6 @@ from concurrent.futures import Executor
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
-from numbers import Real
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -142,7 +141,9 @@ def _numbers(name: str, path: Path) -> Floats:
                 if f"{name.lower()}.".startswith(f"{member.extension}.")
             }
             value = find_field(fields, name)
-            numbers.append(value if isinstance(value, Real) and abs(value) < 1e308 else np.nan)
+            numbers.append(
+                value if isinstance(value, int | float) and abs(value) < 1e308 else np.nan
+            )
     return np.array(numbers, np.float64)
 
 
@@ -169,6 +170,6 @@ def _samples(file: BinaryIO) -> Iterator[list[Member]]:
             )
         seen[key], last_end = extensions, files[-1].begin + files[-1].size
         yield files
-    file.seek(max(size - tarfile.BLOCKSIZE, last_end))
+    file.seek(max(size - tarfile.BLOCKSIZE, last_end + -last_end % tarfile.BLOCKSIZE))
     if file.read() != bytes(tarfile.BLOCKSIZE):
         raise damaged(file, size, "it has no end marker, so it is cut short")

@@ -39,6 +39,7 @@ class SequenceStore:
     def __init__(self, data: Any, source: str, cache_key: str | None = None) -> None:
         self.sizes: Column = Constant(1)
         self.sized_by: object = None  # the `Source.sizes` that gave them
+        self.looks_like_tokens = True
         self.fingerprint = ""
         self.cache_key = cache_key
         self.find_column: Callable[[str], Column | None] | None = None

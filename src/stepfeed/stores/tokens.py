@@ -67,14 +67,25 @@ class TokenStore:
         shard = int(np.searchsorted(self._first_rows, row, side="right")) - 1
         return shard, row - int(self._first_rows[shard])
 
+    @property
+    def holds_only_tokens(self) -> bool:
+        """Whether `read_spans` gives all that `read` does."""
+        return type(self).read is TokenStore.read
+
     def read(self, rows: Ints, /) -> Sequence[Any]:
+        return self.read_spans(rows, np.zeros(len(rows), np.int64), self.sizes[rows])
+
+    def read_spans(self, rows: Ints, starts: Ints, stops: Ints) -> list[dict[str, Any]]:
+        """Return [start, stop) of each row, and leave the rest of it unread."""
         opened, places = self._locate(_ints(rows))
         samples = []
-        for number, begin, length in places.tolist():
-            shard = opened.shards[number]
-            sample = {"input_ids": shard.tokens[begin : begin + length].astype(np.int64)}
+        for (number, begin, length), start, stop in zip(
+            places.tolist(), starts.tolist(), stops.tolist(), strict=True
+        ):
+            shard, span = opened.shards[number], slice(begin + start, begin + min(stop, length))
+            sample = {"input_ids": shard.tokens[span].astype(np.int64)}
             if shard.labels is not None:
-                sample["labels"] = shard.labels[begin : begin + length].astype(np.int64)
+                sample["labels"] = shard.labels[span].astype(np.int64)
             samples.append(sample)
         return samples
 

@@ -1,0 +1,185 @@
+import array
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from reading.reading_kit import data_of, one_step, settings, store_of, tokens_of
+
+import stepfeed as sf
+from stepfeed.errors import DataError, SettingError
+from stepfeed.indexing.fingerprints import function_digest
+from stepfeed.indexing.measures import measure
+
+PACKED = sf.Layout(64, packed=True)
+
+
+class Recording:
+    def __init__(self, samples):
+        self.samples, self.seen = samples, []
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, row):
+        self.seen.append(row)
+        return self.samples[row]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [[1, 2], [3, 4]],
+        ([1, 2], [3, 4]),
+        np.array([[1, 2], [3, 4]], np.uint8),
+        [np.array([1, 2], np.int16), array.array("H", [3, 4])],
+        [{"input_ids": (1, 2)}, {"input_ids": range(3, 5)}],
+        Recording([[1, 2], [3, 4]]),
+        sf.Source([{"a": {"ids": [1, 2]}}, {"a": {"ids": [3, 4]}}], field="a.ids"),
+    ],
+)
+def test_every_form_of_tokens_gives_the_same_batch(data):
+    step = one_step(data, PACKED)
+    assert (data_of(step)[0]["input_ids"], step.tokens, step.targets) == ([[1, 2, 3, 4]], 4, 2)
+
+
+def test_torch_datasets():
+    import torch
+
+    tokens = torch.utils.data.Subset([torch.tensor([1, 2]), torch.tensor([3])], [1, 0])
+    assert data_of(one_step(tokens, PACKED))[0]["input_ids"] == [[3, 1, 2]]
+    [batch] = one_step(torch.utils.data.TensorDataset(torch.eye(3), torch.arange(3))).batches
+    assert torch.equal(batch.data[0], torch.eye(3))
+    assert batch.data[1].tolist() == [0, 1, 2]
+
+
+def test_a_data_frame_goes_by_position():
+    import pandas as pd
+
+    frame = pd.DataFrame({"x": [0.5, 1.5]}, index=[7, 0])
+    assert data_of(one_step(frame)) == [{"x": [0.5, 1.5]}]
+
+
+def test_text_is_tokenized_if_there_is_a_tokenizer():
+    for texts in (["hi there", "yo"], [{"text": "hi there"}, {"text": "yo"}]):
+        assert tokens_of(store_of(texts, tokenizer="bytes")) == [[*b"hi there", 256], [*b"yo", 256]]
+    assert tokens_of(store_of(["hi there", "no"], tokenizer="bytes"))[1] == [*b"no", 256]
+    assert data_of(one_step(["hi there", "yo"])) == [["hi there", "yo"]]
+
+
+@dataclass
+class Molecule:
+    atoms: int
+
+
+@pytest.mark.parametrize("sizes", [[3, 5], np.array([3.0, 5.0]), "atoms", lambda m: m.atoms])
+def test_sizes_are_an_array_a_field_or_a_function(sizes):
+    step = one_step(sf.Source([Molecule(3), Molecule(5)], sizes=sizes))
+    assert (step.tokens, step.targets) == (8, 8)
+
+
+def test_integers_with_another_size_are_not_tokens():
+    step = one_step(sf.Source([[1, 2, 3], [4, 5, 6]], sizes=[1, 1]), feed={"collate": np.array})
+    assert (data_of(step), step.targets) == ([[[1, 2, 3], [4, 5, 6]]], 2)
+
+
+def test_a_function_for_sizes_sees_each_sample_once():
+    seen = []
+    one_step(sf.Source([0.5, 1.5], sizes=lambda sample: seen.append(sample) or 1))
+    assert seen == [0.5, 1.5]
+
+
+@pytest.mark.parametrize("sample", [[1, 2], {"x": 0.5}])
+def test_given_sizes_a_rank_reads_only_its_own_samples(sample):
+    data = Recording([sample] * 640)
+    recipe = sf.Recipe(sources={"s": sf.Source(data, sizes=[2] * 640)}, samples_per_step=128)
+    feed = sf.Feed(recipe, PACKED, dp_rank=5, dp_size=64)
+    assert data.seen == [0]  # to find what kind they are
+    own = [sample.row for step in feed for batch in step.batches for sample in batch.samples]
+    assert data.seen[1:] == own
+    assert len(own) == 10
+
+
+def test_data_with_a_fingerprint_is_measured_once():
+    data = Recording([[1, 2], [3], [4]])
+    data.fingerprint = "v1"
+    store_of(data)
+    data.seen.clear()
+    assert store_of(data).sizes.tolist() == [2, 1, 1]
+    assert data.seen == [0]
+
+
+def test_a_fingerprint_follows_the_values_and_not_their_types():
+    def fingerprint(data):
+        return store_of(data).fingerprint
+
+    assert fingerprint([[1, 2], [3]]) == fingerprint((np.array([1, 2], "u1"), np.array([3])))
+    others = [[[1, 2], [3]], [[1, 2], [4]], [[1], [2, 3]], [{"x": 1.0}], [{"x": 2.0}], [{"y": 1.0}]]
+    assert len(set(map(fingerprint, others))) == len(others)
+
+
+@pytest.mark.parametrize(
+    ("data", "sizes", "message"),
+    [
+        ([], None, "has no samples"),
+        ({"input_ids": [[1]]}, None, "a dict is not a sequence of samples"),
+        ([[1], "a"], None, "row 1 is 'a', but row 0 is tokens"),
+        ([0.5], np.ones(2), "1 samples, but 2 sizes"),
+        ([0.5, 0.5], np.array([1, -1]), "row 1: `sizes` gives -1"),
+        ([0.5], np.array([1.5]), "row 0: `sizes` gives 1.5: it must be a whole number"),
+        ([{"n": 1}, {"n": None}], "n", "row 1: the field 'n' gives None"),
+        ([{"n": float("nan")}], "n", "row 0: the field 'n' gives nan"),
+        ([{"n": 1}], "m", r"no field 'm' \(the fields are 'n'\)"),
+        ([1.0, 0.0], lambda x: 1 // x, "row 1: the function <lambda> failed with ZeroDivision"),
+    ],
+)
+def test_bad_data_is_refused(data, sizes, message):
+    with pytest.raises((DataError, SettingError), match=message):
+        store_of(data, sizes=sizes)
+
+
+class CountingStore:
+    fingerprint = "one"
+
+    def __init__(self, length):
+        self.length, self.reads = length, 0
+
+    def __len__(self):
+        return self.length
+
+    def read(self, rows):
+        self.reads += len(rows)
+        return [{"n": row / 2} for row in rows.tolist()]
+
+
+def test_a_measure_is_kept_for_the_same_data_and_function():
+    def times(factor):
+        return lambda sample: sample["n"] * factor
+
+    store = CountingStore(3)
+    assert measure(store, times(2), settings()).tolist() == [0, 1, 2]
+    assert measure(store, times(2), settings()).tolist() == [0, 1, 2]
+    assert store.reads == 3
+    assert measure(store, times(4), settings()).tolist() == [0, 2, 4]
+    store.fingerprint = "two"
+    measure(store, times(4), settings())
+    assert store.reads == 9
+
+
+def test_a_function_that_reaches_past_its_sample_has_no_lasting_name():
+    table = {"a": 1}
+    assert function_digest(lambda sample: np.sqrt(len(sample["x"]))) is not None
+    assert function_digest(lambda sample: table[sample]) is None
+    assert function_digest(lambda sample: len(np.load(sample))) is None
+    assert function_digest(lambda sample: settings(sample)) is None
+
+
+def test_a_growing_store_is_measured_as_it_grows():
+    store = CountingStore(2)
+    store.is_finished = lambda: False
+    column = measure(store, "n", settings())
+    assert column[np.array([1, 1, 0])].tolist() == [0.5, 0.5, 0]
+    store.length = 4
+    assert column[np.array([3, 1])].tolist() == [1.5, 0.5]
+    assert store.reads == 3
+    with pytest.raises(SettingError, match="grows"):
+        measure(store, np.ones(4), settings())
