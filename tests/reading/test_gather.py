@@ -1,4 +1,5 @@
 import pickle
+from mmap import PAGESIZE
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepfeed.errors import DataError
+from stepfeed.stores.read_ahead import page_runs
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8"]
@@ -64,7 +66,7 @@ def test_only_the_shards_that_are_needed_are_opened():
 
     store = TokenStore([1] * 1000, load, "")
     assert [s["input_ids"][0] for s in store.read(np.array([999, 3, 999]))] == [999, 3, 999]
-    assert opened == [999, 3]
+    assert opened == [3, 999]
 
 
 def test_shards_are_closed_when_too_many_are_open():
@@ -97,3 +99,13 @@ def test_nothing_is_read_or_written_out_of_bounds(row, stop, offset):
     store = store_over(TokenShard(np.array([1, 2, 3]), np.array([0, 3])))
     with pytest.raises(DataError, match="row"):
         store.copy_tokens([row], [0], [stop], [offset], *np.zeros((2, 4), np.int64))
+
+
+@given(st.lists(st.tuples(st.integers(0, 12 * PAGESIZE), st.integers(0, 3 * PAGESIZE))))
+def test_reading_ahead_asks_for_the_pages_of_its_spans_and_no_others(spans):
+    runs = page_runs(*np.array(spans, np.int64).reshape(-1, 2).T)
+    asked = [
+        page for at, size in zip(*runs, strict=True) for page in range(at, at + size, PAGESIZE)
+    ]
+    pages = (range(at // PAGESIZE, (at + size - 1) // PAGESIZE + 1) for at, size in spans if size)
+    assert asked == [page * PAGESIZE for page in sorted(set().union(*pages))]

@@ -41,6 +41,8 @@ def column_digest(column: Column, length: int) -> str:
 def file_digest(path: Path) -> str:
     """Name a file that is too large to read at each start, by its size and a few blocks."""
     with path.open("rb", buffering=0) as file:
+        if hasattr(os, "posix_fadvise"):  # or each block brings megabytes with it
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         size = file.seek(0, os.SEEK_END)
         hasher = hashlib.sha256(b"%d:" % size)
         for block in range(_BLOCKS):

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepfeed._types import Ints
-from stepfeed.errors import DataError
+from stepfeed.errors import DataError, SettingError
 from stepfeed.stores import gather
 from stepfeed.stores.protocol import Column
+from stepfeed.stores.read_ahead import ReadAhead
 
 _MOST_OPEN_SHARDS = 8192  # a process may hold about 65,000 mappings, over all its sources
 
@@ -36,6 +38,7 @@ class _OpenShards:
 
     table: Ints
     shards: dict[int, TokenShard] = field(default_factory=dict)
+    has_labels: bool = False
 
 
 class TokenStore:
@@ -49,6 +52,7 @@ class TokenStore:
         self.fingerprint = fingerprint
         self._load = load
         self._first_rows = np.concatenate([[0], np.cumsum(row_counts, dtype=np.int64)])
+        self._index_ahead, self._tokens_ahead = ReadAhead(), ReadAhead()
         self._close_shards()
 
     def __len__(self) -> int:
@@ -91,15 +95,25 @@ class TokenStore:
 
     def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
         rows, starts, stops = _ints(rows), _ints(starts), _ints(stops)
+        if not self._find_shards(rows)[0].has_labels:  # every rank asks, for the whole step
+            return np.maximum(stops - starts - 1, 0)
         opened, places = self._locate(rows)
         return gather.count_labels(self._first_rows, opened.table, rows, places, starts, stops)
 
     def copy_tokens(
         self, rows: Ints, starts: Ints, stops: Ints, offsets: Ints, ids: Ints, labels: Ints, /
     ) -> None:
+        if not all(out.dtype == np.int64 and out.flags.carray for out in (ids, labels)):
+            raise SettingError("`ids` and `labels` must be writable, contiguous arrays of int64")
         opened, places = self._locate(_ints(rows))
-        done = gather.copy_rows(
-            opened.table, places, _ints(starts), _ints(stops), _ints(offsets), ids, labels
+        spans = opened.table, places, _ints(starts), _ints(stops)
+        done = self._tokens_ahead.run(
+            partial(gather.token_spans, *spans),
+            gather.copy_rows,
+            *spans,
+            _ints(offsets),
+            ids,
+            labels,
         )
         if done < len(places):
             shard, _, length = places[done].tolist()
@@ -114,26 +128,33 @@ class TokenStore:
         self._open = opened = _OpenShards(table)
         return opened
 
-    def _locate(self, rows: Ints) -> tuple[_OpenShards, Ints]:
+    def _find_shards(self, rows: Ints) -> tuple[_OpenShards, Ints]:
+        """Open the shards of some rows. Returns places that have only their shard filled in."""
         opened = self._open
         if len(opened.shards) > self.most_open_shards:
             opened = self._close_shards()
         places = np.empty((len(rows), 3), np.int64)
-        done, retried = 0, -1
-        while True:
-            done = gather.locate_rows(self._first_rows, opened.table, rows, places, done)
-            if done == len(rows):
-                return opened, places
-            if not 0 <= rows[done] < len(self):
-                raise DataError(f"there is no row {rows[done]} among {len(self):,} rows")
+        if gather.find_shards(self._first_rows, opened.table, rows, places):
+            shards = places[:, gather.SHARD]
+            if shards.min() < 0:
+                raise DataError(f"there is no row {rows[shards.argmin()]} among {len(self):,} rows")
+            for number in np.unique(shards[opened.table[shards, gather.READY] == 0]).tolist():
+                self._open_shard(opened, number)
+        return opened, places
+
+    def _locate(self, rows: Ints) -> tuple[_OpenShards, Ints]:
+        opened, places = self._find_shards(rows)
+        found = self._first_rows, opened.table, rows, places
+        done = self._index_ahead.run(
+            partial(gather.index_spans, *found), gather.locate_rows, *found
+        )
+        if done < len(rows):
             number, row = self.shard_of(int(rows[done]))
-            if done == retried:
-                raise DataError(
-                    f"{opened.shards[number].name} is damaged: the place of its row {row} makes no "
-                    "sense. Copy or build it again"
-                )
-            self._open_shard(opened, number)
-            retried = done
+            raise DataError(
+                f"{opened.shards[number].name} is damaged: the place of its row {row} makes no "
+                "sense. Copy or build it again"
+            )
+        return opened, places
 
     def _open_shard(self, opened: _OpenShards, number: int) -> None:
         shard = opened.shards.setdefault(number, self._load(number))
@@ -157,6 +178,8 @@ class TokenStore:
                 )
             entry[column] = array.ctypes.data
             entry[column + 1] = -array.itemsize if array.dtype.kind == "i" else array.itemsize
+        if shard.labels is not None:
+            opened.has_labels = True
         entry[gather.TOKEN_COUNT] = len(shard.tokens)
         if shard.lengths is not None:
             entry[gather.OFFSET_SHIFT] = shard.tokens.itemsize.bit_length() - 1

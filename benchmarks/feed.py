@@ -1,0 +1,175 @@
+"""Tokens a second from one process: shuffled, blended, packed, with labels and positions.
+
+    pip install -r benchmarks/requirements-feed.txt
+    python benchmarks/feed.py [--gigabytes 4] [--folder DISK]
+
+Linux only. The folder must be on a disk, or nothing can be read from a cold cache.
+"""
+
+import argparse
+import gc
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from feed_corpus import ROW, Corpus
+from feed_peers import datasets_pipeline, grain_pipeline, memmap_loop
+
+import stepfeed as sf
+
+TOKENS_PER_STEP = 2**19
+SMALL = 150_000_000  # tokens
+GRAIN_SETTINGS = [
+    (packer, threads)
+    for packer in ("FirstFitPack", "BestFitPack", "ConcatThenSplit")
+    for threads in (0, 1, 16)
+]
+
+
+def feed_of(sources, cache, tokens_per_step=TOKENS_PER_STEP, **options):
+    sources = {name: sf.Source(data, epochs=10**6) for name, data in sources.items()}
+    recipe = sf.Recipe(sources=sources, tokens_per_step=tokens_per_step, cache=cache)
+    return sf.Feed(recipe, sf.Layout(ROW, packed=True), **options)
+
+
+def stepfeed_run(*arguments, **options):
+    return (step.tokens for step in feed_of(*arguments, **options))
+
+
+def rate(run, seconds, clock=time.process_time):
+    """Return millions of tokens a second."""
+    tokens, began = 0, clock()
+    while (elapsed := clock() - began) < seconds:
+        tokens += next(run)
+    return tokens / elapsed / 1e6
+
+
+def race(runs, warm_up=1.5):
+    """Return each run's best of five turns. Turns alternate, so that all meet the same machine."""
+    for run in runs.values():
+        next(run)
+        rate(run, warm_up)
+    turns = [{name: rate(run, 0.4) for name, run in runs.items()} for _ in range(5)]
+    return {name: max(turn[name] for turn in turns) for name in runs}
+
+
+def show(case, rates):
+    ours = rates["stepfeed"]
+    cells = [f"{ours:.0f}"] + [
+        f"{rates[peer]:.1f} ({ours / rates[peer]:.1f}x)" if peer in rates else ""
+        for peer in ("memmap", "grain", "datasets")
+    ]
+    print(f"| {case} | {' | '.join(cells)} |", flush=True)
+
+
+def best_grain(corpus):
+    rates = {}
+    for setting in GRAIN_SETTINGS:
+        next(run := grain_pipeline(corpus, *setting))
+        rates[setting] = max(rate(run, 0.4, time.perf_counter) for _ in range(3))
+    return max(rates, key=rates.get)
+
+
+def contenders(corpus, cache, grain):
+    return {
+        "stepfeed": lambda: stepfeed_run(corpus.pairs(), cache),
+        "memmap": lambda: memmap_loop(corpus),
+        "grain": lambda: grain_pipeline(corpus, *grain),
+    }
+
+
+def started(makers):
+    return {name: make() for name, make in makers.items()}
+
+
+def small_cases(folder, cache):
+    corpus = Corpus(folder / "small", SMALL)
+    grain, saved = best_grain(corpus), corpus.save_datasets()
+    indexed = {name: path / "*.arrow" for name, path in saved.items()}
+    others = {
+        "Arrow shards of its own index": stepfeed_run(indexed, cache),
+        "a saved Hugging Face dataset": stepfeed_run(saved, cache),
+        "Megatron files, 65,536 tokens a step": stepfeed_run(corpus.pairs(), cache, 2**16),
+    }
+    runs = started(contenders(corpus, cache, grain)) | {"datasets": datasets_pipeline(saved)}
+    rates = race(runs | others)
+    show("300 MB in Megatron files", rates)
+    for case in others:
+        show(f"the same, from {case}", rates | {"stepfeed": rates[case]})
+    corpus = Corpus(folder / "sharded", SMALL, shards=1000)
+    show("300 MB in 1,000 shards", race(started(contenders(corpus, cache, grain))))
+    return grain
+
+
+def cold_rates(corpus, makers):
+    """Time the first 50M tokens by the wall clock, or as many as come in ten seconds."""
+    rates = {}
+    for name, make in makers.items():
+        gc.collect()
+        corpus.evict("*.bin", "*.idx")
+        run, tokens, began = make(), 0, None
+        while tokens < 50_000_000 and (not began or time.perf_counter() - began < 10):
+            tokens += next(run)
+            if began is None:  # starting up is not counted
+                tokens, began = 0, time.perf_counter()
+        rates[name] = tokens / (time.perf_counter() - began) / 1e6
+        del run
+    return rates
+
+
+def bytes_from_disk():
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counts["read_bytes"])
+
+
+def one_rank_of_64(corpus, cache):
+    """Compare what a rank takes from a cold disk with the pages that hold its own samples."""
+    edges = {n: 2 * np.cumsum([0, *next(iter(s.values()))]) for n, s in corpus.lengths.items()}
+
+    def pages(samples):
+        return {
+            (name, page)
+            for name, row, *_ in samples
+            for page in range(edges[name][row] // 4096, (edges[name][row + 1] - 1) // 4096 + 1)
+        }
+
+    def read_steps():
+        feed = feed_of(corpus.pairs(), cache, 2**22, dp_rank=17, dp_size=64)
+        return [step for _, step in zip(range(20), feed, strict=False)]
+
+    read_steps()  # brings the indexes into memory
+    gc.collect()
+    corpus.evict("*.bin")
+    before, steps = bytes_from_disk(), read_steps()
+    read = bytes_from_disk() - before
+    own = [sample for step in steps for batch in step.batches for sample in batch.samples]
+    share = sum(sample.stop for sample in own) / sum(step.tokens for step in steps)
+    print(
+        f"\nOne rank of 64 had 1/{1 / share:.1f} of the tokens, and read {read / 1e6:.1f} MB from "
+        f"the disk. The pages that hold its own samples are {len(pages(own)) * 4096 / 1e6:.1f} MB."
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=4)
+    parser.add_argument("--folder")
+    arguments = parser.parse_args()
+    print("| corpus | stepfeed, M tokens/s | np.memmap loop | Grain | Hugging Face datasets |")
+    print("| --- | --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        folder, cache = Path(scratch), Path(scratch, "cache")
+        grain = small_cases(folder, cache)
+        shutil.rmtree(folder / "small")
+        corpus = Corpus(folder / "large", int(arguments.gigabytes * 5e8))
+        makers, size = contenders(corpus, cache, grain), f"{arguments.gigabytes:g} GB"
+        show(size, race(started(makers), warm_up=3))
+        show(f"{size}, from a cold cache", cold_rates(corpus, makers))
+        one_rank_of_64(corpus, cache)
+    print(f"Grain's best of {len(GRAIN_SETTINGS)} settings: {grain[0]}, {grain[1]} read threads.")
+
+
+if __name__ == "__main__":
+    main()

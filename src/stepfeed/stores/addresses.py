@@ -1,0 +1,51 @@
+"""Memory by address, for kernels. Nothing here checks a bound.
+
+- `load(address, index, dtype)` is `array[index]` as an int64, aligned or not.
+- `store(address, index, value)` is `array[index] = value`, in an array of int64.
+- `prefetch(address)` asks the processor for a cache line, and is harmless at any address.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+
+def _item(context: Any, builder: Any, address: Any, index: Any, kind: Any) -> Any:
+    array = builder.inttoptr(address, context.get_value_type(kind).as_pointer())
+    return builder.gep(array, [index])
+
+
+def _load(typing_context: Any, address: Any, index: Any, dtype: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        item = _item(context, builder, arguments[0], arguments[1], dtype.dtype)
+        return context.cast(builder, builder.load(item, align=1), dtype.dtype, types.int64)
+
+    return types.int64(types.int64, types.int64, dtype), generate
+
+
+def _store(typing_context: Any, address: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        item = _item(context, builder, arguments[0], arguments[1], types.int64)
+        builder.store(arguments[2], item)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, flag = cgutils.voidptr_t, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, to_keep, of_data = flag(0), flag(3), flag(1)
+        line = builder.inttoptr(arguments[0], pointer)
+        builder.call(function, [line, for_reading, to_keep, of_data])
+
+    return types.void(types.int64), generate
+
+
+load: Any = intrinsic(_load)
+store: Any = intrinsic(_store)
+prefetch: Any = intrinsic(_prefetch)

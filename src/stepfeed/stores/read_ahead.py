@@ -1,0 +1,68 @@
+"""Fetches the pages of many rows at once, while they are coming from a disk.
+
+Left alone, a mapped file is read a page at a time, and the disk idles in between. But asking
+ahead takes longer than copying a short sample, so it stops once the pages are in memory.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from stepfeed._types import Ints
+
+Result = TypeVar("Result")
+Spans = tuple[Ints, Ints]  # addresses, and sizes in bytes
+
+_CALLS_TO_STAY_ON = 16
+
+
+class ReadAhead:
+    def __init__(self) -> None:
+        self._calls_left = 1
+
+    def run(self, spans: Callable[[], Spans], read: Callable[..., Result], *given: Any) -> Result:
+        """Return `read(*given)`, which reads the memory that `spans` lists."""
+        if sys.platform != "linux":
+            return read(*given)
+        if self._calls_left > 0:
+            addresses, sizes = spans()
+            _fetch(addresses[1:], sizes[1:])  # the first is left to show whether it is still needed
+        before = _waits_for_disk()
+        result = read(*given)
+        waited = _waits_for_disk() > before
+        self._calls_left = _CALLS_TO_STAY_ON if waited else self._calls_left - 1
+        return result
+
+
+def page_runs(addresses: Ints, sizes: Ints) -> Spans:
+    """Return the runs of whole pages that hold some spans, in order and with none twice."""
+    wanted = np.flatnonzero(sizes > 0)
+    wanted = wanted[addresses[wanted].argsort()]
+    begins = addresses[wanted] & -mmap.PAGESIZE
+    ends = np.maximum.accumulate((addresses + sizes + mmap.PAGESIZE - 1)[wanted] & -mmap.PAGESIZE)
+    starts_run = begins > np.append(-1, ends[:-1])
+    return begins[starts_run], ends[np.roll(starts_run, -1)] - begins[starts_run]
+
+
+def _fetch(addresses: Ints, sizes: Ints) -> None:
+    advise, (begins, lengths) = _madvise(), page_runs(addresses, sizes)
+    for begin, length in zip(begins.tolist(), lengths.tolist(), strict=True):
+        advise(begin, length, mmap.MADV_WILLNEED)
+
+
+def _waits_for_disk() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+
+
+@cache
+def _madvise() -> Any:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function
