@@ -69,7 +69,7 @@ class WindowDraw:
     def pieces(self) -> Pieces:
         return self.source.window_pieces(self.begin, self.end)
 
-    @property
+    @cached_property
     def new_rows(self) -> int:
         return len(self.source.episode_rows(self.fresh, self.end))
 

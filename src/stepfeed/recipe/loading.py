@@ -62,7 +62,8 @@ def _parse(path: Path, text: str) -> dict[Any, Any]:
             problem += "; put a glob that starts with * in quotes"
         raise SettingError(f"{path}, line {mark.line + 1}: not valid YAML: {problem}") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise SettingError(f"{path}: cannot be read as a recipe: {error}") from None
+        reason = str(error).partition("\n")[0]
+        raise SettingError(f"{path}: cannot be read as a recipe: {reason}") from None
     if not isinstance(settings, dict):
         raise SettingError(f"{path}, line 1: a recipe is a mapping, with keys such as `sources`")
     return settings

@@ -1,0 +1,1 @@
+"""A run seen beforehand or afterwards: its forecast, and any one step."""

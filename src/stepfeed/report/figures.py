@@ -1,0 +1,108 @@
+"""The numbers of a forecast, and how each follows from a replay."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepfeed.order.outlook import rate_at
+from stepfeed.order.place import MEASURE
+from stepfeed.order.steering import Curve
+from stepfeed.order.stretches import Epochs
+from stepfeed.report.replay import Replay
+
+
+@dataclass(frozen=True)
+class SourceFigures:
+    target_share: float  # of what the blend shares out, averaged over the run
+    share: float
+    samples: int
+    tokens: int
+    epochs: float | None  # None under a window
+    ends_at: int | None  # the step that has its last sample, if it ends
+    skipped: int  # these three count rows over max_length, once each
+    truncated: int
+    split: int
+    dropped_tokens: int  # by skipping or truncating, in one epoch
+    lacking: dict[str, int]  # what the store counts, such as bad records
+    windows: int | None
+    reuse: float | None  # samples drawn, for each that was in a window
+
+
+@dataclass(frozen=True)
+class BatchingFigures:
+    """Means over the steps that were laid out."""
+
+    steps: int
+    padding: float
+    slots: float
+    fillers: float  # the part of all micro-batches
+    balance: float
+
+
+@dataclass(frozen=True)
+class RateFigures:
+    first: float
+    peak: float
+    last: float
+    floor_at: int | None  # the step by which it has fallen to its `stop_lr`
+
+
+def source_figures(replay: Replay, number: int, is_complete: bool) -> SourceFigures:
+    place, source = replay.place, replay.order.sources[number]
+    stretch, (samples, tokens, measure) = place.stretches[number], place.given[number].tolist()
+    # A window's source is found to have ended only when its next sample is asked for.
+    unasked = is_complete and replay.order.recipe.steps is None and samples >= stretch.stop
+    ended = samples > 0 and (place.has_ended(number) or unasked)
+    losses = source.losses(source.pieces)
+    survey = None if source.pieces is None else source.pieces.survey
+    plain = isinstance(stretch, Epochs)
+    return SourceFigures(
+        target_share=float(replay.owed[number] / (replay.owed.sum() or 1)),
+        share=measure / max(int(place.given[:, MEASURE].sum()), 1),
+        samples=samples,
+        tokens=tokens,
+        epochs=samples / len(stretch.pieces) if plain else None,
+        ends_at=int(replay.last_steps[number]) if ended else None,
+        skipped=losses.pop("skipped"),
+        truncated=losses.pop("truncated"),
+        split=losses.pop("split"),
+        dropped_tokens=survey.dropped_tokens if survey else 0,
+        lacking=losses,
+        windows=None if plain else int(replay.windows[number]),
+        reuse=None if plain else samples / max(int(replay.windowed_rows[number]), 1),
+    )
+
+
+def batching_figures(
+    metrics: list[dict[str, float] | None], dp_size: int
+) -> BatchingFigures | None:
+    if not (plans := [each for each in metrics if each is not None]):
+        return None
+    total = {key: sum(plan[key] for plan in plans) for key in plans[0]}
+    return BatchingFigures(
+        steps=len(plans),
+        padding=1 - total["tokens"] / max(total["padded_tokens"], 1),
+        slots=total["slots"] / len(plans),
+        fillers=total["fillers"] / (total["slots"] * dp_size),
+        balance=total["balance"] / len(plans),
+    )
+
+
+def rate_curve(replay: Replay, lr: Curve | None) -> dict[int, float]:
+    """Return the rate at each mark, and at the last step."""
+    if lr is None or not replay.marks:
+        return {}
+    moments = {mark.step: mark.tokens_before for mark in replay.marks}
+    moments[replay.place.step - 1] = replay.tokens_before_last
+    return {step: rate_at(lr, step, tokens) or 0.0 for step, tokens in moments.items()}
+
+
+def rate_figures(rates: dict[int, float], lr: Curve | None) -> RateFigures | None:
+    if not rates:
+        return None
+    steps, values = list(rates), np.array(list(rates.values()))
+    peak, floor = int(values.argmax()), getattr(lr, "stop_lr", None)
+    floor_at = None
+    if floor is not None and values[peak] > floor >= values[-1]:
+        floor_at = steps[peak + int((values[peak:] <= floor).argmax())]
+    return RateFigures(float(values[0]), float(values[peak]), float(values[-1]), floor_at)

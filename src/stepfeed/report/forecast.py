@@ -1,0 +1,126 @@
+"""A dry run: what a recipe's run will see, found from sizes alone."""
+
+import os
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from stepfeed.batching.checks import whole_number
+from stepfeed.batching.layout import Layout
+from stepfeed.feed.maker import check_layout
+from stepfeed.order import outlook
+from stepfeed.order.order import Order
+from stepfeed.order.stretches import ENDLESS
+from stepfeed.recipe.model import Recipe
+from stepfeed.report import figures
+from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
+from stepfeed.report.regrets import regrets
+from stepfeed.report.replay import Replay
+from stepfeed.report.terminal import progress_bar
+
+ENDLESS_HORIZON = 10_000  # steps
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The counts of a run. Printing it gives tables."""
+
+    steps: int
+    tokens: int
+    samples: int
+    sources: dict[str, SourceFigures]
+    batching: BatchingFigures | None  # None without a layout
+    static_batching: BatchingFigures | None
+    lr: RateFigures | None
+    warnings: list[str]
+    notes: list[str]  # what the forecast leaves out
+    _replay: Replay = field(repr=False, compare=False)
+    _rates: dict[int, float] = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the same as plain JSON."""
+        public = (each.name for each in fields(self) if not each.name.startswith("_"))
+        return {name: _plain(getattr(self, name)) for name in public}
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page with charts, which needs no other file and no network."""
+        from stepfeed.report.page import render
+
+        Path(path).write_text(render(self), encoding="utf-8")
+
+    def __str__(self) -> str:
+        from stepfeed.report.tables import as_text
+
+        return as_text(self)
+
+
+def forecast(
+    recipe: Recipe, layout: Layout | None = None, dp_size: int = 1, *, steps: int | None = None
+) -> Forecast:
+    """Go through a run's sizes, or those of its first `steps` steps, and read no sample.
+
+    >>> run = forecast(Recipe(sources={"tiny": [[1, 2, 3]] * 4}, samples_per_step=2, steps=10))
+    >>> run.tokens, run.sources["tiny"].epochs
+    (60, 5.0)
+    """
+    dp_size = whole_number("dp_size", dp_size)
+    order = Order(recipe)
+    if layout is not None:
+        check_layout(order, layout)
+    outlook.check_step_sizes(order, order.start)
+    lr = outlook.learning_rate(order, order.start)
+    stop = horizon(order, steps)
+    replay = Replay(order, layout, dp_size)
+    with progress_bar("Replaying steps", None if stop == ENDLESS else stop) as report:
+        replay.run(stop, report)
+
+    place = replay.place
+    cut_short = place.step == stop and not order.is_over(place)
+    is_complete = not (cut_short or replay.is_waiting)
+    sources = {
+        name: figures.source_figures(replay, number, is_complete)
+        for number, name in enumerate(order.names)
+    }
+    batching = figures.batching_figures([mark.planned for mark in replay.marks], dp_size)
+    rates = figures.rate_curve(replay, lr)
+    rate = figures.rate_figures(rates, lr)
+    notes = []
+    if cut_short:
+        notes.append(f"the run goes on; this is its first {place.step:,} steps")
+    if replay.is_waiting:
+        notes.append(
+            f"the run goes on in windows that are not there yet, after {place.step:,} steps"
+        )
+    if batching is not None and batching.steps < place.step:
+        notes.append(
+            f"batching is measured on a sample of {batching.steps:,} steps; the rest is exact"
+        )
+    return Forecast(
+        steps=place.step,
+        tokens=place.tokens,
+        samples=sum(source.samples for source in sources.values()),
+        sources=sources,
+        batching=batching,
+        static_batching=figures.batching_figures([mark.static for mark in replay.marks], dp_size),
+        lr=rate,
+        warnings=list(regrets(replay, sources, batching, rate)),
+        notes=notes,
+        _replay=replay,
+        _rates=rates,
+    )
+
+
+def horizon(order: Order, steps: int | None) -> int:
+    """Return the step at which to stop looking: as asked, or else the end, if there is one."""
+    if steps is not None:
+        return min(whole_number("steps", steps), order.recipe.steps or ENDLESS)
+    endless = outlook.endless_source(order, order.start) is not None
+    return order.recipe.steps or (ENDLESS_HORIZON if endless else ENDLESS)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(value)
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

@@ -1,0 +1,123 @@
+"""Going through a run's sizes in bounded memory, and keeping what a forecast needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stepfeed._samples import Samples
+from stepfeed._types import Ints
+from stepfeed.batching.layout import Layout
+from stepfeed.batching.plan import Plan
+from stepfeed.feed.maker import lay_out
+from stepfeed.order.order import Order, RanOutError
+from stepfeed.order.place import MEASURE, Cut
+from stepfeed.order.stretches import WindowDraw
+from stepfeed.order.windows import NotReadyError
+from stepfeed.report.static import static_plan
+
+BINS_PER_OCTAVE = 3
+_BINS = 64 * BINS_PER_OCTAVE
+_MOST_MARKS = 1000
+# Past this many samples, only a fiftieth are laid out: planning costs far more than ordering.
+_ALWAYS_LAID_OUT = 2_000_000
+
+
+@dataclass
+class Mark:
+    """One of the evenly spaced steps that are looked at closely."""
+
+    step: int
+    tokens_before: int
+    given: Ints  # as in `Place`, after the step
+    windows: dict[int, tuple[int, int]]  # the bounds, by source
+    planned: dict[str, float] | None  # the metrics of its plan, if it was laid out
+    static: dict[str, float] | None
+
+
+class Example(NamedTuple):
+    step: int
+    samples: Samples
+    planned: Plan
+    static: Plan
+
+
+class Replay:
+    def __init__(self, order: Order, layout: Layout | None, dp_size: int) -> None:
+        count = len(order.names)
+        self.order = order
+        self.layout = layout
+        self.dp_size = dp_size
+        self.place = order.start
+        self.tokens_before_last = 0  # the last step's start
+        self.marks: list[Mark] = []
+        self._examples: list[Example] = []
+        self.owed = np.zeros(count)  # the measure that the weights asked for
+        self.last_steps = np.full(count, -1)  # in which each source gave a sample
+        self.histograms = np.zeros((count, _BINS), np.int64)
+        self.windows = np.zeros(count, np.int64)
+        self.windowed_rows = np.zeros(count, np.int64)  # that were in any window
+        self.ran_out: RanOutError | None = None
+        self.is_waiting = False  # the run goes on in windows that are not there yet
+        self._longest = max(source.longest or 0 for source in order.sources)
+        self._samples = self._laid_out = 0
+
+    def run(self, stop: int, report: Callable[[int], None]) -> None:
+        """Replay the steps before `stop`, and report the steps done as it goes."""
+        spacing = 1
+        try:
+            while (begin := self.place.step) < stop:
+                # A replay's first cut is one step, which becomes the mark.
+                next_mark = (begin // spacing + 1) * spacing
+                for cut in self.order.replay(self.place, min(next_mark, stop)):
+                    if cut.before.step % spacing == 0:
+                        self._mark(cut)
+                    self._count(cut)
+                if self.place.step == begin:
+                    return
+                if len(self.marks) > _MOST_MARKS:
+                    spacing, self.marks = 2 * spacing, self.marks[::2]
+                report(self.place.step)
+        except RanOutError as error:
+            self.ran_out = error
+        except NotReadyError:
+            self.is_waiting = True
+
+    def typical_step(self) -> Example | None:
+        """Return the early step that static batching pads neither most nor least."""
+        ranked = sorted(self._examples, key=lambda example: example.static.metrics["padding"])
+        return ranked[len(ranked) // 2] if ranked else None
+
+    def _count(self, cut: Cut) -> None:
+        self.place, sources = cut.after, cut.samples.sources
+        self._samples += len(sources)
+        drawn = cut.after.given[:, MEASURE] - cut.before.given[:, MEASURE]
+        self.owed += cut.target_shares * float(drawn.sum())
+        steps = np.arange(cut.before.step, cut.after.step)
+        counts, sizes = np.diff(cut.ends, prepend=0), cut.samples.sizes
+        self.last_steps[sources] = steps.repeat(counts)
+        self.tokens_before_last = cut.after.tokens - int(sizes[-counts[-1] :].sum())
+        bins = (np.log2(np.maximum(sizes - 0.5, 1)) * BINS_PER_OCTAVE).astype(np.int64)
+        np.add.at(self.histograms.reshape(-1), sources * _BINS + bins, 1)
+        for window in cut.windows:
+            source = self.order.names.index(window.source.name)
+            self.windows[source] += 1
+            self.windowed_rows[source] += window.new_rows
+
+    def _mark(self, cut: Cut) -> None:
+        windows = {
+            source: (stretch.begin, stretch.end)
+            for source, stretch in enumerate(cut.after.stretches)
+            if isinstance(stretch, WindowDraw) and stretch.index >= 0
+        }
+        mark = Mark(cut.before.step, cut.before.tokens, cut.after.given, windows, None, None)
+        self.marks.append(mark)
+        if self.layout is None or self._laid_out > max(_ALWAYS_LAID_OUT, self._samples // 50):
+            return
+        self._laid_out += len(cut.samples)
+        plan = lay_out(self.order, cut, self.layout, self.dp_size)
+        static = static_plan(cut.samples.sizes, self._longest, self.layout, self.dp_size)
+        mark.planned, mark.static = plan.metrics, static.metrics
+        if not self._examples or (len(self._examples) < 25 and self._laid_out < 100_000):
+            self._examples.append(Example(mark.step, cut.samples, plan, static))

@@ -1,0 +1,89 @@
+"""A forecast in words and tables."""
+
+import io
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+
+from stepfeed.report.figures import SourceFigures
+from stepfeed.report.terminal import Grid, console, print_grid, printable
+
+if TYPE_CHECKING:
+    from stepfeed.report.forecast import Forecast
+
+
+def headline(run: "Forecast") -> str:
+    return f"{run.steps:,} steps, {run.tokens:,} tokens, {run.samples:,} samples"
+
+
+def source_grid(run: "Forecast") -> Grid:
+    rows = [{"source": name} | _source_cells(source) for name, source in run.sources.items()]
+    header = [key for key in rows[0] if any(row[key] for row in rows)]
+    cells = [[row[key] or "-" for key in header] for row in rows]
+    words = (0, header.index("rows")) if "rows" in header else (0,)
+    return Grid(header, cells, words)
+
+
+def _source_cells(source: SourceFigures) -> dict[str, str]:
+    counts = {"split": source.split, "truncated": source.truncated, "skipped": source.skipped}
+    losses = [
+        f"{n:,} {kind.replace('_', ' ')}" for kind, n in (counts | source.lacking).items() if n
+    ]
+    return {
+        "target": f"{source.target_share:.1%}",
+        "share": f"{source.share:.1%}",
+        "tokens": f"{source.tokens:,}",
+        "samples": f"{source.samples:,}",
+        "epochs": "" if source.epochs is None else f"{source.epochs:,.2f}",
+        "ends at": "" if source.ends_at is None else f"{source.ends_at:,}",
+        "windows": "" if source.windows is None else f"{source.windows:,}",
+        "reuse": "" if source.reuse is None else f"{source.reuse:,.2f}",
+        "rows": ", ".join(losses),
+    }
+
+
+def batching_grid(run: "Forecast") -> Grid | None:
+    rows = [
+        [
+            name,
+            f"{each.padding:.1%}",
+            f"{each.slots:,.1f}",
+            f"{each.fillers:.1%}",
+            f"{each.balance:.1%}",
+        ]
+        for name, each in (("stepfeed", run.batching), ("static", run.static_batching))
+        if each is not None
+    ]
+    return (
+        Grid(["batching", "padding", "slots a step", "fillers", "balance"], rows) if rows else None
+    )
+
+
+def rate_line(run: "Forecast") -> str | None:
+    if (lr := run.lr) is None:
+        return None
+    floor = "" if lr.floor_at is None else f", at its floor by step {lr.floor_at:,}"
+    return (
+        f"learning rate: {lr.first:.3g} first, {lr.peak:.3g} at its peak, {lr.last:.3g} last{floor}"
+    )
+
+
+def print_forecast(out: Console, run: "Forecast") -> None:
+    out.print(headline(run), style="bold")
+    for grid in (source_grid(run), batching_grid(run)):
+        if grid is not None:
+            out.print()
+            print_grid(out, grid)
+    lines = [(line, "") for line in [rate_line(run)] if line]
+    lines += [(f"note: {note}", "dim") for note in run.notes]
+    lines += [(f"warning: {warning}", "yellow") for warning in run.warnings]
+    if lines:
+        out.print()
+    for line, style in lines:
+        out.print(printable(line), style=style)
+
+
+def as_text(run: "Forecast") -> str:
+    text = io.StringIO()
+    print_forecast(console(text), run)
+    return text.getvalue().rstrip()
