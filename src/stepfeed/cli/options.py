@@ -1,0 +1,82 @@
+"""The arguments that several commands share, and what they stand for."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from stepfeed.errors import SettingError, StateError
+
+if TYPE_CHECKING:
+    from stepfeed.batching.layout import Layout
+    from stepfeed.order.order import Order
+    from stepfeed.order.place import Place
+
+_LARGEST_STATE = 64 * 2**20
+
+
+def _layout_option(text: str, *names: str) -> Any:
+    return Option(*names, help=f"Layout: {text}", show_default=False)
+
+
+RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe, in YAML or JSON.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+Steps = Annotated[int | None, Option(min=1, help="Look no further than this many steps.")]
+StateFile = Annotated[
+    Path | None, Option("--state", help="Start from a saved state (JSON), as a resumed run did.")
+]
+Reset = Annotated[list[str] | None, Option(help="A source that the resumed run started again.")]
+MaxTokens = Annotated[int | None, _layout_option("the most tokens in a micro-batch.")]
+Packed = Annotated[bool, _layout_option("lay samples end to end in one row.", "--packed")]
+MaxSamples = Annotated[int | None, _layout_option("the most samples in a micro-batch.")]
+RoundTo = Annotated[int | None, _layout_option("pad to a multiple of this.")]
+CountMultiple = Annotated[int | None, _layout_option("run a multiple of this many micro-batches.")]
+Widths = Annotated[str | None, _layout_option("the only widths allowed, such as 512,1024.")]
+QuadraticCost = Annotated[float | None, _layout_option("the cost of attention, per token squared.")]
+DpSize = Annotated[int, _layout_option("the number of data-parallel ranks.")]
+
+_LAYOUT_FLAGS = ("packed", "max_samples", "round_to", "count_multiple", "widths", "quadratic_cost")
+
+
+def layout_of(flags: dict[str, Any]) -> "Layout | None":
+    """Return the layout that a command's flags describe, if they describe one."""
+    from stepfeed.batching.layout import Layout
+
+    given = {
+        key: flags[key]
+        for key in _LAYOUT_FLAGS
+        if flags[key] is not None and flags[key] is not False
+    }
+    if flags["max_tokens"] is None:
+        for key in [*given, *["dp_size"] * (flags["dp_size"] != 1)]:
+            raise SettingError(f"--{key.replace('_', '-')} needs a budget: add --max-tokens")
+        return None
+    if "widths" in given:
+        try:
+            given["widths"] = [int(width) for width in given["widths"].split(",")]
+        except ValueError:
+            raise SettingError(f"--widths must be like 512,1024, not {flags['widths']!r}") from None
+    return Layout(flags["max_tokens"], **given)
+
+
+def start_of(order: "Order", path: Path | None, reset: list[str] | None) -> "Place":
+    """Return the place in a state file, or else the run's start."""
+    from stepfeed.order.state import load
+
+    if path is None:
+        if reset:
+            raise SettingError("--reset needs a state: add --state")
+        return order.start
+    with path.open("rb") as file:
+        text = file.read(_LARGEST_STATE)
+    try:
+        state = json.loads(text)
+    except (ValueError, RecursionError):
+        raise StateError(
+            f"{path} is not JSON: save a state with json.dump(feed.state_dict(), file)"
+        ) from None
+    try:
+        return load(order, state, reset or ())[0]
+    except StateError as error:
+        raise StateError(f"{path}: {error}") from None
