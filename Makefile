@@ -1,0 +1,39 @@
+# Each target does all its own set-up, in .venv, with the versions in requirements/pins.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(PIP) --constraint requirements/pins.txt
+PINNED := pyproject.toml requirements/pins.txt
+
+.PHONY: demo test lint format
+
+demo: .venv/for-demo
+	$(BIN)/stepfeed demo stepfeed-demo
+
+test: lint
+	.ci/emulator
+	.ci/chromium
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: .venv/for-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --quiet
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/for-test
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/for-demo: $(PINNED) | $(BIN)/python
+	$(INSTALL) --editable '.[torch]'
+	touch $@
+
+# transformers needs an old tokenizers, so the new one gets a folder of its own.
+.venv/for-test: $(PINNED) requirements/test.txt | $(BIN)/python
+	$(INSTALL) --editable '.[transformers,lightning,bigtable,dask]' --requirement requirements/test.txt
+	$(PIP) --upgrade --no-deps --target .venv/tokenizers-new tokenizers==1.0.0
+	touch $@
