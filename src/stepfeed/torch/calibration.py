@@ -40,7 +40,7 @@ def calibrate(
 ) -> Layout:
     """Return `layout` with the model's own `quadratic_cost`, and packed if that is faster.
 
-    A model that leaks between packed samples is never packed. This takes about as long as six
+    The model takes token ids and returns logits; one that leaks is never packed. This takes about as long as six
     steps and twelve micro-batches, and leaves gradients, buffers and random state as they were.
     Every data-parallel rank calls it, and gets the same layout.
 

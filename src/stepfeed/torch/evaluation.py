@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,20 +38,18 @@ def evaluate(
     with outputs, they come back on the CPU, ordered by source and row.
 
     Args:
-        steps: A `Feed`, which is run from its start; some steps; or a `Plan` with `batch`.
+        steps: A `Feed`, run whole and then put back; some steps; or a `Plan` with `batch`.
         group: The ranks that share the samples, for a model under neither DDP nor `fully_shard`.
             The default is all ranks.
 
     The other arguments are those of `accumulate`.
     """
-    if isinstance(steps, sf.Feed):
-        steps.seek(0)
     one_step = isinstance(steps, Step | sf.Plan) or not isinstance(steps, Iterable)
     all_steps: Any = [steps] if one_step else steps
 
     ranks, fractions = Ranks(model, group), Fractions()
     outputs: list[tuple[list[int], Any]] = []
-    with evaluating(model):
+    with evaluating(model), rewound(steps) if isinstance(steps, sf.Feed) else nullcontext():
         for step in all_steps:
             if not ranks.groups and getattr(step, "dp_size", 1) > 1 and dist.is_initialized():
                 ranks = Ranks(model, dist.group.WORLD)
@@ -69,6 +67,17 @@ def evaluate(
     gathered = [pair for pairs in ranks.gather_objects(outputs) for pair in pairs]
     result.outputs = [output for _, output in sorted(gathered, key=lambda pair: pair[0])]
     return result
+
+
+@contextmanager
+def rewound(feed: sf.Feed) -> Iterator[None]:
+    """Go to the feed's start and back, for it may be the one that is being trained on."""
+    place = feed.state_dict()
+    feed.seek(0)
+    try:
+        yield
+    finally:
+        feed.load_state_dict(place)
 
 
 @contextmanager
@@ -114,7 +123,8 @@ def _outputs_of(loss: Loss, one: Pass) -> list[Any]:
 
 
 def _without_padding(values: Tensor, one: Pass) -> list[Tensor]:
-    shape = tuple(one.data["input_ids"].shape)
+    has_tokens = isinstance(one.data, Mapping) and "input_ids" in one.data
+    shape = tuple(one.data["input_ids"].shape) if has_tokens else "none"
     if values.shape[:2] != shape:
         raise DataError(
             f"token_outputs has shape {tuple(values.shape)}, but input_ids has {shape}: "

@@ -41,6 +41,10 @@ class Loss:
     outputs: Sequence[Any] | Tensor | None = None
     token_outputs: Tensor | None = None
 
+    def __post_init__(self) -> None:
+        if self.outputs is not None and self.token_outputs is not None:
+            raise SettingError("a Loss takes outputs or token_outputs, not both")
+
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]
 

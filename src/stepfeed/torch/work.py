@@ -51,8 +51,8 @@ def share_of(step: "Step | sf.Plan", batch: Any, ranks: Ranks) -> Work:
 
 def _share_of_step(step: Step, ranks: Ranks) -> Work:
     facts = {
-        "recipe, data or layout": zlib.crc32(step._identity.encode()),
         "step number": step.index,
+        "recipe, data or layout": zlib.crc32(step._identity.encode()),
         "place in the data": zlib.crc32(step.samples.table.tobytes()),
     }
     advice = "give every rank the same recipe, data and Layout, and load the same state on each"

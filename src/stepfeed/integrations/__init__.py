@@ -1,0 +1,1 @@
+"""Other people's trainers. Each module imports its own framework."""

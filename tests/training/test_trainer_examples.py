@@ -1,0 +1,49 @@
+"""The examples run, and learn."""
+
+import re
+import shutil
+import socket
+
+import pytest
+from training.example_jobs import jax_under_two_layouts, launcher, run_scripts, script
+
+
+@pytest.fixture
+def run(warm_process, tmp_path):
+    return lambda *commands: warm_process.submit(run_scripts, tmp_path, *commands).result()
+
+
+def numbers(pattern, printed):
+    return [float(number) for number in re.findall(rf"{pattern} ([\d.e-]+)", printed)]
+
+
+def test_trainer_fine_tunes_distilgpt2(run, tmp_path):
+    options = ["--steps", 2, "--tokens-per-step", 256]
+    [printed] = run((script, "trainer_finetune.py", tmp_path / "out", *options))
+    shutil.rmtree(tmp_path / "out")  # a gigabyte
+    [before], [after] = numbers("held-out loss", printed), numbers("->", printed)
+    assert after < before < 6
+
+
+def test_accelerate_lightning_and_two_launchers_train_the_same_model(run, tmp_path):
+    [accelerate] = run((script, "accelerate_loop.py", tmp_path / "accelerate"))
+    [lightning] = run((script, "lightning_module.py", tmp_path / "lightning"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    first_node, _ = run(*((launcher, node, port, tmp_path / "run.pt") for node in (0, 1)))
+
+    losses = numbers(r"step \d+: loss", first_node)
+    assert len(losses) == 3
+    assert losses[-1] < min(losses[0], 3.5)
+    assert numbers(r"step \d+: loss", accelerate) == pytest.approx(losses, abs=0.002)
+    [held_out] = numbers("held-out loss", first_node)
+    assert numbers("held-out loss", lightning) == pytest.approx([held_out], abs=0.002)
+    assert "on 2 ranks" in first_node
+
+
+def test_jax_compiles_once_a_width_and_learns_the_same_under_any_layout(run):
+    [printed] = run((jax_under_two_layouts,))
+    losses = numbers("loss", printed)
+    assert losses[2] < losses[0] < 5.5
+    assert numbers("compiled", printed) == [3]
+    assert numbers("difference", printed)[0] < 1e-5
