@@ -60,7 +60,7 @@ def compact(path):
 
 def trim(path, limit):
     log = EpisodeLog(path)
-    for before in range(log.first_episode, limit + 1, 3):
+    for before in range(log.first_episode, limit + 1, 1 + (limit - log.first_episode) // 8):
         log.trim(before)
         time.sleep(0.002)
 
@@ -76,7 +76,10 @@ def kill_at_random(folder, rounds, seed):
         pids.append(fork(trim, path, limit))
         if turn % 2:  # otherwise the writers compact by themselves
             pids.append(fork(compact, path))
-        time.sleep(dice.uniform(0.02, 0.4))
+        patience = time.monotonic() + 60
+        while not os.fstat(receipts).st_size and time.monotonic() < patience:
+            time.sleep(0.005)  # on a busy machine, the children may be slow to start
+        time.sleep(dice.uniform(0, 0.25))
         for pid in dice.sample(pids, len(pids)):
             os.kill(pid, signal.SIGKILL)
             time.sleep(dice.uniform(0, 0.02))
@@ -85,6 +88,7 @@ def kill_at_random(folder, rounds, seed):
 
         lines = (folder / "receipts").read_text().splitlines()
         acknowledged = [tuple(map(int, line.split())) for line in lines]
+        assert acknowledged, "no writer got going"
         log = EpisodeLog(path)
         first, count = log.first_episode, log.episode_count()
         found = marks_of(log, first, count)

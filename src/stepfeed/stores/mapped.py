@@ -9,18 +9,23 @@ from stepfeed.errors import StoreError
 
 
 def map_file(path: Path) -> Any:
-    """Return the file as an Arrow buffer.
+    """Return a file that must be there as an Arrow buffer."""
+    try:
+        return map_for_random_reads(path)
+    except OSError as error:
+        raise StoreError(f"cannot read {str(path)!r}: {error}") from error
+
+
+def map_for_random_reads(path: Path) -> Any:
+    """Return the file as an Arrow buffer, or raise the system's own error.
 
     Unlike `np.memmap`, it holds no descriptor, so thousands can be open. Read-ahead is off:
     it would fetch the samples of other ranks.
     """
     import pyarrow as pa
 
-    try:
-        with pa.memory_map(str(path)) as file:
-            buffer = file.read_buffer()
-    except OSError as error:
-        raise StoreError(f"cannot read {str(path)!r}: {error}") from error
+    with pa.memory_map(str(path)) as file:
+        buffer = file.read_buffer()
     if buffer.size and hasattr(mmap, "MADV_RANDOM"):
         _advise(buffer.address, buffer.size, mmap.MADV_RANDOM)
     return buffer

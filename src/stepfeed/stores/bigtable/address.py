@@ -2,7 +2,6 @@
 
 import os
 import re
-from typing import Any
 from urllib.parse import parse_qsl
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -41,13 +40,13 @@ def parse_url(url: str) -> Address:
         raise SettingError(f"{url!r} names no table: write bigtable://project/instance/table")
     *path, query = match.groups()
     place = dict(zip(_PLACE, [*path, os.environ.get(HOST_VARIABLE)], strict=True))
-    options: dict[str, Any] = dict(parse_qsl(query or "", keep_blank_values=True))
+    options = dict(parse_qsl(query or "", keep_blank_values=True))
     known = [name for name in Address.model_fields if name not in _PLACE]
     for name in options:
         if name not in known:
             raise SettingError(f"{url!r} has the unknown option {name!r}: {suggest(name, known)}")
     try:
-        return Address(**(place | options))
+        return Address.model_validate(place | options)
     except ValidationError as error:
         first = error.errors()[0]
         raise SettingError(f"{url!r}, option {first['loc'][0]}: {first['msg'].lower()}") from None

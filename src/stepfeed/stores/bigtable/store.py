@@ -44,6 +44,8 @@ class BigtableStore:
     """Games in Minigo's layout. An episode's number is its game's, and a sample is one move."""
 
     sizes = Constant(1)
+    _missing: set[int]  # games that were given up
+    _late: set[int]  # games that came after that
 
     def __init__(self, address: Address) -> None:
         self._table = Table(address)
@@ -172,5 +174,4 @@ class BigtableStore:
         self._ledger = Ledger(self._table)
         self._arrivals = Arrivals(self._table)
         self._moves = Moves(self._table, self._ledger)
-        self._missing: set[int] = set()
-        self._late: set[int] = set()
+        self._missing, self._late = set(), set()

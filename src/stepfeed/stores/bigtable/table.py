@@ -112,7 +112,7 @@ class Table:
             transport = None
             if (host := address.emulator) is not None:
                 connect = admin.BigtableTableAdminClient.get_transport_class("grpc")
-                transport = connect(channel=grpc.insecure_channel(host))  # type: ignore[call-arg]
+                transport = connect(channel=grpc.insecure_channel(host))
             with admin.BigtableTableAdminClient(transport=transport) as client:
                 client.create_table(
                     parent=f"projects/{address.project}/instances/{address.instance}",
@@ -224,5 +224,9 @@ def _only(columns: Sequence[Column]) -> row_filters.RowFilter:
     newest = row_filters.CellsColumnLimitFilter(1)
     if not columns:
         return newest
-    names = row_filters.ColumnQualifierRegexFilter("|".join(column.name for column in columns))
-    return row_filters.RowFilterChain([names, newest])
+    each = [
+        row_filters.ColumnRangeFilter(family, name.encode(), name.encode())
+        for family, name in columns
+    ]
+    wanted = row_filters.RowFilterUnion([*each]) if len(each) > 1 else each[0]
+    return row_filters.RowFilterChain([newest, wanted])

@@ -5,6 +5,7 @@ has stopped needing it, so a reader that misses a file finds its episodes by loo
 """
 
 import errno
+import io
 import os
 import uuid
 from collections.abc import Callable, Iterator
@@ -167,7 +168,8 @@ class Folder:
 
     def _read_manifest(self) -> bytes:
         try:
-            return self._manifest.read_bytes()
+            with io.FileIO(self._manifest) as file:  # unbuffered, since every look reads it
+                return file.readall()
         except OSError as error:
             raise StoreError(
                 f"cannot read {self._manifest} ({error.strerror}): was the log moved or deleted?"
@@ -182,12 +184,10 @@ class Folder:
         with suppress(FileNotFoundError):
             while True:
                 name = tail_name(episode)
-                size = (self.segments / name).stat().st_size
+                size = os.stat(f"{self.segments}/{name}").st_size  # noqa: PTH116 (a Path is slow)
                 segment = self.open(name)
-                stop_episode, stop_row = (
-                    episode + segment.episode_count,
-                    row + len(segment.episodes),
-                )
+                stop_episode = episode + segment.episode_count
+                stop_row = row + len(segment.episodes)
                 tail.append(Entry(name, episode, stop_episode, row, stop_row, size))
                 episode, row = stop_episode, stop_row
         return replace(snapshot, entries=(*snapshot.entries, *tail)) if tail else snapshot

@@ -45,6 +45,7 @@ class EpisodeLog:
             raise SettingError(f"an EpisodeLog needs the path of a local folder, not {path!r}")
         self.path = Path(path).expanduser().absolute()
         self._folder = Folder(self.path)
+        self._columns: Schema = {}
 
     def __repr__(self) -> str:
         return f"EpisodeLog({str(self.path)!r})"
@@ -194,7 +195,9 @@ class EpisodeLog:
         return f"{self.path}, episode {episode}, sample {sample}"
 
     def _schema(self) -> Schema:
-        return self._folder.look().manifest.columns or {}
+        if not self._columns:  # the first append sets them for good
+            self._columns = self._folder.look().manifest.columns or {}
+        return self._columns
 
     def _read(self, rows: Ints, names: Container[str] | None) -> list[dict[str, Any]]:
         samples: list[dict[str, Any]] = [{} for _ in range(len(rows))]

@@ -20,6 +20,7 @@ from stepfeed.stores.episode_columns import (
     schema_from_json,
     schema_of,
 )
+from stepfeed.stores.mapped import map_for_random_reads
 
 _EPISODE = "__episode"
 _TYPES = b"stepfeed.columns"
@@ -74,8 +75,7 @@ class Segment(NamedTuple):
         import pyarrow as pa
 
         try:
-            with pa.memory_map(str(path)) as file:
-                batch = pa.ipc.open_file(file).get_batch(0)
+            batch = pa.ipc.open_file(map_for_random_reads(path)).get_batch(0)
             types = schema_from_json(json.loads(batch.schema.metadata[_TYPES]))
             columns = {name: _from_arrow(batch.column(name), kind) for name, kind in types.items()}
             return cls(columns.pop(_EPISODE).values, columns)
