@@ -172,3 +172,11 @@ def test_a_saved_dataset_that_is_cut_anywhere_is_refused(tmp_path):
     shutil.move(file, tmp_path)
     with pytest.raises(DataError, match=file.name):
         store_of(tmp_path / "saved")
+
+
+def test_damage_inside_a_saved_dataset_is_refused(tmp_path):
+    dataset(input_ids=ROWS, text=["mark"] * 4).save_to_disk(tmp_path / "saved")
+    [file] = (tmp_path / "saved").glob("*.arrow")
+    file.write_bytes(file.read_bytes().replace(b"mark", b"\xffark"))
+    with pytest.raises(DataError, match="not a whole saved dataset"):
+        store_of(tmp_path / "saved")

@@ -55,6 +55,12 @@ def test_a_missing_field_names_the_sample_and_lists_the_others():
         one_step(sf.Source(SHARD, sizes="json.size"))
 
 
+def test_metadata_that_is_not_json_is_named(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", [("a.json", b'{"n": 1}'), ("b.json", b'{"n": 1,}')])
+    with pytest.raises(DataError, match=r"row 1 .*key 'b'.*'json' is not valid JSON"):
+        one_step(sf.Source(shard, sizes="json.n"))
+
+
 def test_a_field_is_tokenized():
     store = store_of(SHARD, field="txt", tokenizer="bytes")
     assert tokens_of(store) == [[*b"first", 256], [*b"second", 256]]

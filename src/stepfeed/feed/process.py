@@ -1,5 +1,6 @@
 """A process that reads and collates micro-batches, and the trainer's end of the line to it."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -109,6 +110,7 @@ def _serve(reader: Reader, line: Connection, loading: Any, trainer: int) -> None
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which then stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the trainer's handler may save a checkpoint
     threading.Thread(target=_exit_with, args=(trainer,), daemon=True).start()
+    gc.freeze()  # or the collector would touch, and so copy, every object of the trainer
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its thread pool does not survive a fork
 

@@ -1,10 +1,8 @@
 """Opens a Hugging Face dataset, loaded or saved to disk, by its Arrow columns."""
 
-import json
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,35 +10,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stepfeed._types import Ints
 from stepfeed.collate.tokens import MASKS, count_targets
-from stepfeed.errors import DataError, SettingError
+from stepfeed.errors import DataError
 from stepfeed.indexing import tables
 from stepfeed.indexing.cache import digest
 from stepfeed.indexing.fingerprints import column_digest, samples_digest, spread_rows
+from stepfeed.indexing.saved_datasets import Dataset, map_dataset, only_split
 from stepfeed.indexing.sequences import needs_indexing, open_sequence, with_given_sizes
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.stores.arrow import TableRows, TableTokenStore, is_integer_lists
-from stepfeed.stores.mapped import map_file
 from stepfeed.stores.protocol import Store
+from stepfeed.stores.read_ahead import in_order
 from stepfeed.stores.sequence import SequenceStore, TokenSequenceStore
 
 _ROWS_A_BATCH = 1024
 _ROWS_IN_FINGERPRINT = 32
-# Features whose stored form means nothing until the `datasets` library decodes it.
-_DECODED_FEATURES = ("Audio", "Image", "Json", "Nifti", "Pdf", "Video")
-
-
-@dataclass(frozen=True)
-class _Dataset:
-    table: pa.Table
-    order: Ints | None  # the table's rows that are left after a shuffle, select or filter
-    shown: list[str]  # the columns of a sample
-    key: str  # changes with the data, but also when it is loaded in another way
-    loaded: Any = None  # the library's own object
-
-    def __len__(self) -> int:
-        return len(self.table if self.order is None else self.order)
 
 
 def is_dataset(data: object) -> bool:
@@ -52,12 +36,17 @@ def is_dataset(data: object) -> bool:
 def open_dataset(data: Any, settings: IndexSettings, executor: Executor | None = None) -> Store:
     """Return a store over a `Dataset`, or over the folder that `save_to_disk` wrote."""
     if isinstance(data, dict):
-        data = data[_only_split(list(data), settings.source, "dataset[{!r}]")]
+        data = data[only_split(list(data), settings.source, "dataset[{!r}]")]
     if not isinstance(data, Path) and data.format["type"] == "custom":
         return open_sequence(data, settings, executor)  # its transform may do anything
-    dataset = _saved(data, settings.source) if isinstance(data, Path) else _loaded(data)
+    dataset = map_dataset(data, settings) if isinstance(data, Path) else _loaded(data)
     if not len(dataset):
         raise DataError(f"source {settings.source!r} has no samples: give it some, or remove it")
+    with in_order(dataset.files):
+        return _open(dataset, settings, executor)
+
+
+def _open(dataset: Dataset, settings: IndexSettings, executor: Executor | None) -> Store:
     rows = TableRows(dataset.table.select(dataset.shown), dataset.order)
     store: SequenceStore | None = None
     if (tokens := _token_table(dataset, settings)) is not None:
@@ -77,71 +66,16 @@ def open_dataset(data: Any, settings: IndexSettings, executor: Executor | None =
     return store
 
 
-def _only_split(splits: list[str], source: str, example: str) -> str:
-    if len(splits) != 1:
-        raise SettingError(
-            f"source {source!r} has the splits {splits}: give one of them, such as "
-            + example.format(splits[0] if splits else "train")
-        )
-    return splits[0]
-
-
-def _loaded(data: Any) -> _Dataset:
+def _loaded(data: Any) -> Dataset:
     order = None
     if data._indices is not None:
         order = data._indices.column(0).to_numpy().view(np.int64)
     shows_all = data.format["output_all_columns"]
     shown = data.column_names if shows_all else list(data.format["columns"])
-    return _Dataset(data.data.table, order, shown, digest(data._fingerprint, shown), data)
+    return Dataset(data.data.table, order, shown, digest(data._fingerprint, shown), data)
 
 
-def _saved(folder: Path, source: str) -> _Dataset:
-    """Map the files ourselves, since the library takes seconds to import, if it is there at all."""
-    try:
-        if (listing := folder / "dataset_dict.json").exists():
-            splits = json.loads(listing.read_bytes())["splits"]
-            folder /= _only_split(splits, source, "the folder {!r} in it")
-        state = json.loads((folder / "state.json").read_bytes())
-        paths = [folder / entry["filename"] for entry in state["_data_files"]]
-        features = json.dumps(json.loads((folder / "dataset_info.json").read_bytes())["features"])
-        parts = [pa.ipc.open_stream(map_file(path)).read_all() for path in paths]
-        table = pa.concat_tables(parts) if parts else pa.table({})
-        table.validate()
-        _check_ends(paths)
-        versions = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        shown = None if state.get("_output_all_columns") else state.get("_format_columns")
-        shown = table.select(shown or table.column_names).column_names
-    except SettingError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, pa.ArrowException) as error:
-        raise DataError(
-            f"source {source!r}: {folder} is not a whole saved dataset ({type(error).__name__}: "
-            f"{error!s:.200}): copy or save it again"
-        ) from error
-    is_encoded = any(f'"_type": "{feature}"' in features for feature in _DECODED_FEATURES)
-    key = digest(state.get("_fingerprint"), versions, shown)
-    return _Dataset(table, None, shown, key, _load(folder, source) if is_encoded else None)
-
-
-def _check_ends(paths: list[Path]) -> None:
-    """A stream that is cut between two batches reads without complaint."""
-    for path in paths:
-        if map_file(path)[-8:].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0":
-            raise ValueError(f"{path.name} is cut short")
-
-
-def _load(folder: Path, source: str) -> Any:
-    try:
-        from datasets import load_from_disk
-    except ImportError:
-        raise SettingError(
-            f"source {source!r} has images, audio or other encoded columns: install the "
-            "`datasets` package to decode them"
-        ) from None
-    return load_from_disk(str(folder))
-
-
-def _token_table(dataset: _Dataset, settings: IndexSettings) -> pa.Table | None:
+def _token_table(dataset: Dataset, settings: IndexSettings) -> pa.Table | None:
     """Return the columns of a token sample, with its tokens as `input_ids`, if it is one."""
     table, field = dataset.table.select(dataset.shown), settings.field
     is_usual = field in ("text", "input_ids", None)
@@ -157,7 +91,7 @@ def _token_table(dataset: _Dataset, settings: IndexSettings) -> pa.Table | None:
 
 
 def _token_store(
-    dataset: _Dataset, table: pa.Table, settings: IndexSettings
+    dataset: Dataset, table: pa.Table, settings: IndexSettings
 ) -> TokenSequenceStore | None:
     """Return None if a value is missing."""
     key = digest(dataset.key, settings.field)
@@ -183,12 +117,12 @@ def _token_store(
 def _gives_own_sizes(store: SequenceStore, settings: IndexSettings) -> bool:
     """Return whether `sizes` only names a column of the tokens' lengths."""
     column = store.column(settings.sizes) if isinstance(settings.sizes, str) else None
-    is_same = isinstance(store.sizes, np.ndarray) and np.array_equal(column, store.sizes)  # type: ignore[arg-type]
+    is_same = isinstance(column, np.ndarray) and np.array_equal(column, np.asarray(store.sizes))
     store.sized_by = settings.sizes if is_same else None
     return is_same
 
 
-def _indexed(dataset: _Dataset, settings: IndexSettings, executor: Executor | None) -> Store:
+def _indexed(dataset: Dataset, settings: IndexSettings, executor: Executor | None) -> Store:
     from stepfeed.indexing.memory import index_records
 
     def batches() -> Iterator[pa.Table]:

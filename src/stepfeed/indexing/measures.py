@@ -123,6 +123,8 @@ class _Ruler:
         if value is MISSING or isinstance(value, bytes):  # it may lie in a JSON file of the sample
             fields = {key: parse_json(part) for key, part in fields.items()}
             value = find_field(fields, name)
+        if value is MISSING and isinstance(fields.get(file := name.partition(".")[0]), bytes):
+            raise DataError(f"{self._place(row)}: its {file!r} is not valid JSON: correct it")
         if value is MISSING:
             raise DataError(f"{self._place(row)}: {lacks(repr(name), fields)}")
         return value

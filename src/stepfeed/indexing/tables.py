@@ -72,7 +72,7 @@ def count_tokens(table: pa.Table, order: Ints | None, cache: Path, key: str) -> 
         name = int(column_digest(counts.ravel(), counts.size)[:15], 16)
         return np.concatenate([[len(counts), all(plain), name], counts.ravel()])
 
-    packed = _cached_if_large(table.nbytes, cache, digest("token counts", key), build)
+    packed = cached_if_large(table.nbytes, cache, digest("token counts", key), build)
     kinds, is_plain, name = packed[:3].tolist()
     if not kinds:
         return None
@@ -140,7 +140,7 @@ def content_digest(
                 _add(hasher, table[name].combine_chunks())
         return np.frombuffer(hasher.digest(), np.uint8)
 
-    return _cached_if_large(size, cache, digest("content", key), build).tobytes().hex()
+    return cached_if_large(size, cache, digest("content", key), build).tobytes().hex()
 
 
 def _add(hasher: Any, array: pa.Array) -> None:
@@ -163,7 +163,7 @@ def _add(hasher: Any, array: pa.Array) -> None:
         hasher.update(repr(array.to_pylist()).encode())
 
 
-def _cached_if_large(
+def cached_if_large(
     size: int, cache: Path, key: str, build: Callable[[], NDArray[Any]]
 ) -> NDArray[Any]:
     return cached_array(cache, key, build) if size >= _CACHED_FROM else build()

@@ -7,7 +7,8 @@ ahead takes longer than copying a short sample, so it stops once the pages are i
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -37,6 +38,21 @@ class ReadAhead:
         waited = _waits_for_disk() > before
         self._calls_left = _CALLS_TO_STAY_ON if waited else self._calls_left - 1
         return result
+
+
+@contextmanager
+def in_order(files: Sequence[Any]) -> Iterator[None]:
+    """Let the system read ahead in some mapped files, during a pass over the whole of them."""
+
+    def advise(advice: str) -> None:
+        for file in files if sys.platform == "linux" else ():
+            _madvise()(file.address, file.size, getattr(mmap, advice))
+
+    advise("MADV_NORMAL")
+    try:
+        yield
+    finally:
+        advise("MADV_RANDOM")
 
 
 def page_runs(addresses: Ints, sizes: Ints) -> Spans:
