@@ -6,12 +6,12 @@ from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from stepfeed.errors import StepfeedError, StoreError
 from stepfeed.indexing.cache import digest
 from stepfeed.indexing.catalog import Catalog, Entry
-from stepfeed.indexing.formats.blocks import Block
+from stepfeed.indexing.formats.blocks import BLOCK_BYTES, Block
 from stepfeed.indexing.pool import ProcessPool, usable_cores
 from stepfeed.indexing.progress import progress_bar
 from stepfeed.indexing.settings import IndexSettings
@@ -22,7 +22,9 @@ from stepfeed.indexing.tokenizer import load_tokenizer, share_tokenizer
 MOST_HELD_BYTES = 4 << 20  # the data that one task carries to its worker
 WORTH_PROCESSES = 8 << 20  # for less, starting them takes longer than the work
 
+_BLOCKS_TO_LOOK_AT = 16
 _MOST_PENDING = 4096
+_CARRYING_FOR_A_CLUSTER = 32
 
 
 def split(
@@ -35,7 +37,7 @@ def split(
 ) -> Iterator[Task]:
     """Cut one long input into tasks, which all get the shape of its first records."""
     first, shape = [], None
-    for block in blocks:
+    for block in islice(blocks, _BLOCKS_TO_LOOK_AT):
         first.append(block)
         if batch := next((batch for batch in block.read() if len(batch.places)), None):
             shape = shape_of(name, batch, settings)
@@ -43,7 +45,7 @@ def split(
 
     def task(run: list[Block]) -> Task:
         source = Input(name, partial(iter, run), shape, stamp)
-        return Task(digest(key, done, len(run)), [source], size, held)
+        return Task(digest(key, BLOCK_BYTES, done, len(run)), [source], size, held)
 
     run: list[Block] = []
     done = size = held = 0
@@ -89,8 +91,9 @@ def build(
 
         def is_crowded() -> bool:
             carrying = sum(held > 0 for *_, held in pending) if pending[-1][2] else 0
-            return len(pending) > _MOST_PENDING or carrying > 2 * usable_cores()
+            return len(pending) > _MOST_PENDING or carrying > most_carrying
 
+        most_carrying = 2 * usable_cores() if executor is None else _CARRYING_FOR_A_CLUSTER
         work = 0
         for task in tasks:
             work += max(task.size, task.held)

@@ -56,6 +56,7 @@ class Catalog:
         self.writable = os.access(nearest, os.W_OK) and os.path.isdir(nearest)  # noqa: PTH112
         self._settings = settings
         self._key = key
+        self._warned = False
         self.digests = Digests(self.cache, key, self.writable)
 
     def recall(self, key: str) -> list[Entry] | None:
@@ -86,11 +87,11 @@ class Catalog:
             _log.warning("stepfeed: a shard of %r is damaged or missing", self._settings.source)
         return None
 
-    _warned = False
-
     def adopt(self, entry: Entry) -> None:
-        """Note a shard that has just been written."""
+        """Trust a new shard, once it is on the disk. Waiting for that here frees its worker."""
         path = shard_path(self.cache, entry.name)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
         self.digests.remember(path, stamp_of(path), entry.digest)
 
     @contextmanager
@@ -108,15 +109,13 @@ class Catalog:
                     _log.warning("stepfeed: waiting for another process to index %r", source)
                     stack.enter_context(lock.acquire())
                 stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-                self.digests = Digests(self.cache, self._key, self.writable)
+                self.digests = Digests(
+                    self.cache, self._key, self.writable
+                )  # with the other's work
+                stack.callback(self.digests.save)
             if self._settings.verify:
                 self.digests.forget()
-            try:
-                yield
-            except BaseException:
-                self.digests.save()
-                raise
-            self.digests.save(prune=True)
+            yield
 
     def _read(self, key: str) -> list[Entry] | None:
         path = self.cache / "shards" / f"{key}.json"

@@ -15,6 +15,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from stepfeed.errors import SettingError
 from stepfeed.indexing.shapes import BadRecordError
@@ -37,6 +38,11 @@ def encode_chat(
             "tokenizer of an instruction-tuned model, or put a chat_template.jinja beside it"
         )
     template = _compile(tokenizer.chat_template)
+    if isinstance(tools, str):  # tables keep them as JSON, since their schemas differ
+        try:
+            tools = from_json(tools or "null")
+        except ValueError as error:
+            raise BadRecordError(f"the field 'tools' is not valid JSON ({error})") from None
 
     def render(messages: Sequence[Message], prompt: bool = False) -> str:
         try:

@@ -20,8 +20,9 @@ from stepfeed.stores.protocol import Store
 # also a mapping at training time, so not too many.
 SHARDS_AIMED_AT = 256
 SHARD_BYTES = (2 << 20, 512 << 20)  # of input: the least and the most
-SMALL_FILE_BYTES = 64 << 10
 FILES_A_GROUP = 256
+MANY_FILES = 8192
+GROUP_BYTES = (1 << 20, 32 << 20)  # with fewer files than that, and with more
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,16 @@ def _grouped(files: Sequence[_File]) -> Iterator[list[_File]]:
 
     Their digests say where a group ends, so adding or changing a file leaves other groups alone.
     """
+    group_bytes = GROUP_BYTES[len(files) > MANY_FILES]
     group: list[_File] = []
     for file in files:
-        stands_alone = file.stamp.size > SMALL_FILE_BYTES or len(files) <= FILES_A_GROUP
+        stands_alone = file.stamp.size > group_bytes // 4 or len(files) <= FILES_A_GROUP
+        chance_to_end = max(file.stamp.size / group_bytes, 1 / FILES_A_GROUP)
         if group and stands_alone:
             yield group
             group = []
         group.append(file)
-        if stands_alone or int(file.digest, 16) % FILES_A_GROUP == 0:
+        if stands_alone or int(file.digest[:8], 16) < chance_to_end * 2**32:
             yield group
             group = []
     if group:

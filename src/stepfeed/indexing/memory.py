@@ -1,7 +1,7 @@
 """Records that a program holds -> a store of their tokens, kept in the cache like a file's."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
@@ -10,6 +10,7 @@ from stepfeed.indexing.catalog import Catalog, write_listing
 from stepfeed.indexing.formats.blocks import Block, held_block, in_batches
 from stepfeed.indexing.indexed import as_store, resolved, settings_key
 from stepfeed.indexing.settings import IndexSettings
+from stepfeed.indexing.shapes import needed_columns
 from stepfeed.stores.protocol import Store
 
 _SHARD_BYTES = 256 << 20
@@ -41,7 +42,6 @@ def index_records(
 
 def _blocks(batches: Iterable[Any], settings: IndexSettings) -> Iterator[Block]:
     from stepfeed.indexing.formats.columnar import table_batches, table_block
-    from stepfeed.indexing.shapes import needed_columns
 
     row = 0
     for records in batches:
@@ -49,15 +49,23 @@ def _blocks(batches: Iterable[Any], settings: IndexSettings) -> Iterator[Block]:
             table = records.select(needed_columns(records.column_names, settings))
             yield from map(table_block, table_batches(table, row))
         else:
-            sized = ((place, record, _size(record)) for place, record in enumerate(records, row))
+            trimmed = enumerate((_trimmed(record, settings) for record in records), row)
+            sized = ((place, record, _size(record)) for place, record in trimmed)
             yield from (held_block(batch, size, size) for batch, size in in_batches(sized, "row"))
         row += len(records)
 
 
+def _trimmed(record: Any, settings: IndexSettings) -> Any:
+    """Leave out what is not needed: it may be large, or of a class that no worker knows."""
+    if not isinstance(record, Mapping):
+        return record
+    return {name: record[name] for name in needed_columns(list(record), settings)}
+
+
 def _size(record: Any, depth: int = 3) -> int:
     """Guess a record's bytes, which is enough to keep batches small."""
-    if depth and isinstance(record, dict | list | tuple):
-        values = list(record.values()) if isinstance(record, dict) else record
-        if (values and not isinstance(values[0], int)) or isinstance(record, dict):
-            return 16 + sum(_size(value, depth - 1) for value in values)
+    if depth and isinstance(record, dict):
+        return 16 + sum(_size(value, depth - 1) for value in record.values())
+    if depth and isinstance(record, list) and record and not isinstance(record[0], int):
+        return 16 + sum(_size(value, depth - 1) for value in record)
     return sys.getsizeof(record)

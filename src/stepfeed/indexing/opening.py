@@ -1,7 +1,6 @@
 """The one door for every kind of `Source.data`."""
 
 import os
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
@@ -28,15 +27,10 @@ def open_store(data: Any, settings: IndexSettings, executor: Executor | None = N
         return data
     if _is_list_of_paths(data):
         return _open_paths(data, settings, executor)
-    if (hf := sys.modules.get("datasets")) and isinstance(
-        data, (getattr(hf, "Dataset", ()), getattr(hf, "DatasetDict", ()))
-    ):
-        from stepfeed.indexing.datasets import open_dataset
-
-        return open_dataset(data, settings, executor)
+    from stepfeed.indexing.datasets import is_dataset, open_dataset
     from stepfeed.indexing.sequences import open_sequence
 
-    return open_sequence(data, settings, executor)
+    return (open_dataset if is_dataset(data) else open_sequence)(data, settings, executor)
 
 
 def _is_list_of_paths(data: Any) -> bool:
@@ -58,13 +52,12 @@ def _open_paths(names: Sequence[Any], settings: IndexSettings, executor: Executo
                 )
             return store
     paths = find_files(names, settings)
-    first = paths[0]
-    if first.suffix == ".idx" or (first.suffix == ".bin" and first.with_suffix(".idx").exists()):
-        from stepfeed.indexing.megatron import open_megatron
+    if paths[0].suffix in (".idx", ".bin"):
+        from stepfeed.indexing.megatron import is_megatron, open_megatron
 
-        indexes = (path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths)
-        return open_megatron(list(dict.fromkeys(indexes)), settings)
-    if suffix_of(first) in (".tar", ".tgz") or _is_tar(first):
+        if is_megatron(paths[0]):
+            return open_megatron(paths, settings)
+    if suffix_of(paths[0]) in (".tar", ".tgz") or _is_tar(paths[0]):
         from stepfeed.indexing.webdataset import open_webdataset
 
         return open_webdataset(paths, settings, executor)

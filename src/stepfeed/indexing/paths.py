@@ -16,9 +16,10 @@ from stepfeed.indexing.settings import IndexSettings
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".py", ".ipynb", ".js", ".log", ".yaml", ".yml")
 
-_RECORD_SUFFIXES = (*JSON_SUFFIXES, *DELIMITERS, ".parquet", ".arrow", ".feather")
+_RECORD_SUFFIXES = {*JSON_SUFFIXES, *DELIMITERS, *COLUMNAR_SUFFIXES}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _PATH_LIKE = re.compile(r"(?!\w+://)(\S*/\S*|\S+\.[a-zA-Z*][\w*]{0,9})")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
@@ -89,18 +90,18 @@ def _matches(pattern: str, settings: IndexSettings) -> list[Path]:
     files = [
         Path(name)
         for name in names
-        if not os.path.isdir(name)
+        if (os.path.isfile(name) or not os.path.exists(name))  # a broken link must be noticed
         and not name.endswith(f"{os.sep}_SUCCESS")
         and not os.path.abspath(name).startswith(cache)
     ]
     if not files:
         raise DataError(f"source {settings.source!r}: {_why_nothing(path)}")
     suffixes = {suffix_of(file) for file in files} if is_folder else set()
-    if suffixes & {*_RECORD_SUFFIXES} and suffixes - {*_RECORD_SUFFIXES}:
+    if suffixes & _RECORD_SUFFIXES and suffixes - _RECORD_SUFFIXES:
         raise DataError(
             f"source {settings.source!r}: the folder {where(path)} holds files of several kinds "
             f"({sorted(suffixes)}): choose with a glob, such as "
-            f"{where(path / '**' / f'*{min(suffixes & {*_RECORD_SUFFIXES})}*')}"
+            f"{where(path / '**' / f'*{min(suffixes & _RECORD_SUFFIXES)}*')}"
         )
     return files
 

@@ -18,6 +18,16 @@ from typing import Any
 from stepfeed.errors import WorkerError
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; import stepfeed.indexing.pool as p; p.serve()"
+_ENVIRONMENT = {
+    # One thread each, since there is a process for every core.
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAYON_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc gives each batch's memory back, only to fault it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 
 
 def usable_cores() -> int:
@@ -65,8 +75,6 @@ class ProcessPool(ThreadPoolExecutor):
         return result
 
     def _start(self) -> Any:
-        # One thread each, since there is a process for every core.
-        threads = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         with self._starting:
             if self._stopped:
                 raise WorkerError("indexing was stopped")
@@ -74,7 +82,7 @@ class ProcessPool(ThreadPoolExecutor):
                 [sys.executable, "-c", _START, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | threads | {"TOKENIZERS_PARALLELISM": "false"},
+                env=os.environ | _ENVIRONMENT,
                 process_group=0,  # Ctrl-C is for the parent, which then ends its workers
             )
             self._processes.append(self._own.process)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
+from stepfeed.indexing.formats import blocks
 from stepfeed.indexing.shapes import (
     LIST_FIELDS,
     MISSING,
@@ -28,13 +31,12 @@ _Row = tuple[NDArray[Any], NDArray[Any] | None]  # ids, and labels unless they a
 
 @dataclass(frozen=True)
 class Encoded:
-    """The tokens of record `kept[k]` are `ids[offsets[k]:offsets[k + 1]]`."""
+    """The tokens of the k-th good record are `ids[offsets[k]:offsets[k + 1]]`."""
 
-    kept: Ints
     offsets: Ints
     ids: NDArray[Any]
     labels: NDArray[Any] | None
-    bad: dict[int, str]  # why each of the other records was left out, by position
+    bad: dict[int, str]  # why each bad record was left out, by position
 
 
 def encode_records(records: Any, shape: Shape, tokenizer: Tokenizer | None) -> Encoded:
@@ -56,13 +58,13 @@ def encode_records(records: Any, shape: Shape, tokenizer: Tokenizer | None) -> E
         return results
 
     if shape.kind == "tokens" or tokenizer is None:
-        rows = each(lambda record: _token_row(record, shape.names))
-    elif shape.kind == "text":
-        texts = each(lambda record: _text(_fields(record, shape.names)[0], shape.names))
-        rows = dict(zip(texts, _text_rows(tokenizer, list(texts.values())), strict=True))
-    else:
-        rows = each(lambda record: _answered_row(tokenizer, record, shape))
-    return _joined(rows, bad)
+        return _joined(each(lambda record: _token_row(record, shape.names)), bad)
+    if shape.kind != "text":
+        return _joined(each(lambda record: _answered_row(tokenizer, record, shape)), bad)
+    texts = _plain_texts(records, shape.names) or each(
+        lambda record: _text(_fields(record, shape.names)[0], shape.names)
+    )
+    return _encode_texts(tokenizer, texts, bad)
 
 
 def _joined(rows: Mapping[int, _Row], bad: dict[int, str]) -> Encoded:
@@ -74,7 +76,7 @@ def _joined(rows: Mapping[int, _Row], bad: dict[int, str]) -> Encoded:
         labels = flat(ids if own is None else own for ids, own in rows.values())
     offsets = np.cumsum([0, *(len(ids) for ids, _ in rows.values())], dtype=np.int64)
     ids = flat(ids for ids, _ in rows.values())
-    return Encoded(np.fromiter(rows, np.int64), offsets, ids, labels, bad)
+    return Encoded(offsets, ids, labels, bad)
 
 
 def _fields(record: Any, names: tuple[str, ...]) -> list[Any]:
@@ -90,9 +92,12 @@ def _fields(record: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _text(value: Any, names: Sequence[str]) -> str:
-    if isinstance(value, str) and value and (value.isascii() or _is_unicode(value)):
-        return value
+    is_text = isinstance(value, str) and (value.isascii() or _is_unicode(value))
+    if is_text and 0 < len(value) <= blocks.MAX_RECORD_BYTES:
+        return str(value)
     subject = f"the field {names[0]!r}" if names else "the record"
+    if is_text and value:
+        raise BadRecordError(f"{subject} is over the limit of {blocks.MAX_RECORD_BYTES >> 20} MiB")
     if isinstance(value, bytes) and value:  # some Parquet writers do not mark strings as such
         try:
             return value.decode()
@@ -115,9 +120,27 @@ def _shown(value: Any) -> str:
     return "null" if value is None else f"{value!r:.60}"
 
 
-def _text_rows(tokenizer: Tokenizer, texts: Sequence[str]) -> list[_Row]:
+def _plain_texts(records: Sequence[Any], names: tuple[str, ...]) -> dict[int, str] | None:
+    """Take the texts with no call for each, or return None if any needs a closer look."""
+    try:
+        texts = list(map(itemgetter(*names), records)) if names else records
+        if not all(map(_is_unicode, filterfalse(str.isascii, texts))):
+            return None
+    except (KeyError, TypeError, IndexError):
+        return None
+    fits = all(texts) and max(map(len, texts), default=0) <= blocks.MAX_RECORD_BYTES
+    return dict(enumerate(texts)) if fits else None
+
+
+def _encode_texts(tokenizer: Tokenizer, texts: dict[int, str], bad: dict[int, str]) -> Encoded:
     end = _missing_end(tokenizer)
-    return [(np.concatenate([ids, end]), None) for ids in tokenizer.encode(texts, framed=True)]
+    rows = tokenizer.encode(list(texts.values()), framed=True)
+    pieces = [end] * (2 * len(rows) + 1)
+    pieces[1::2] = rows
+    # A tokenizer's ids have 32 bits, whatever type they come in.
+    ids = np.concatenate(pieces, dtype=np.uint32, casting="unsafe")[len(end) :]
+    offsets = np.cumsum([0, *map(len, rows)]) + len(end) * np.arange(len(rows) + 1)
+    return Encoded(offsets, ids, None, bad)
 
 
 def _missing_end(tokenizer: Tokenizer) -> Ints:
@@ -193,6 +216,8 @@ def _integers(values: Any, subject: str, kinds: str = "iu") -> Ints:
         array = np.asarray(values)
     except ValueError:  # ragged
         array = np.asarray(None)
+    if array.dtype.kind == "f" and ((np.abs(array) < 2**53) & (array == np.floor(array))).all():
+        array = array.astype(np.int64)  # as pandas writes a column that once had a gap
     if array.ndim != 1 or (len(array) and (array.dtype.kind not in kinds or array.max() >= 2**63)):
         raise BadRecordError(f"{subject} is {_shown(values)}, not a list of 64-bit integers")
     return array.astype(np.int64)
@@ -207,13 +232,14 @@ def _plain_token_columns(table: Any, name: str) -> Encoded | None:
     for wanted in (name, *PER_TOKEN_FIELDS):
         if (found := match_name(table.column_names, wanted)) is None:
             continue
-        column = table[found]
+        column = table[found].combine_chunks()
         if not pa.types.is_integer(getattr(column.type, "value_type", pa.null())):
             return None
         values = pc.list_flatten(column)
         if column.null_count or values.null_count or pa.types.is_uint64(values.type):
             return None
-        columns[wanted] = pc.list_value_length(column).to_numpy(), values.to_numpy()
+        arrays = pc.list_value_length(column), values  # `to_numpy` would import pandas
+        columns[wanted] = [np.from_dlpack(array) for array in arrays]
     if name not in columns:
         return None
     lengths, ids = columns.pop(name)
@@ -227,4 +253,4 @@ def _plain_token_columns(table: Any, name: str) -> Encoded | None:
     if labels is not None and ((labels < 0) & (labels != IGNORED)).any():
         return None
     offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    return Encoded(np.arange(len(lengths)), offsets, ids, labels, {})
+    return Encoded(offsets, ids, labels, {})

@@ -106,7 +106,7 @@ def has_fields(record: Any, names: Sequence[str]) -> bool:
 def columns_for(names: Iterable[str], columns: Sequence[str]) -> list[str]:
     """Return the columns of a table in which fields with these dotted names may lie."""
     roots = {part.casefold() for name in names for part in (name, name.split(".")[0])}
-    return [column for column in columns if column.strip().casefold() in roots]
+    return [column for column in columns if str(column).strip().casefold() in roots]
 
 
 def needed_columns(columns: Sequence[str], settings: IndexSettings) -> list[str]:

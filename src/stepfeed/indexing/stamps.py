@@ -39,7 +39,6 @@ class Digests:
         self._path = cache / "stamps" / f"{key}.v1.json"
         self._trusted_parts = 3 if writable else 2  # or one chmod would slow every later start
         self._folders: dict[str, str] = {}
-        self._used: dict[str, list[int | str]] = {}
         self.forget()
         with suppress(OSError, ValueError, TypeError):
             self._memo.update(json.loads(self._path.read_bytes()))
@@ -48,11 +47,9 @@ class Digests:
         self._memo: dict[str, list[int | str]] = {}
 
     def recall(self, path: Path, stamp: Stamp) -> str | None:
-        name, parts = self._name(path), self._trusted_parts
-        entry = self._memo.get(name)
+        entry, parts = self._memo.get(self._name(path)), self._trusted_parts
         if not isinstance(entry, list) or entry[:parts] != list(stamp[:parts]):
             return None
-        self._used[name] = entry
         return str(entry[-1])
 
     def find(
@@ -74,12 +71,11 @@ class Digests:
         return digests
 
     def remember(self, path: Path, stamp: Stamp, digest: str) -> None:
-        name = self._name(path)
-        self._memo[name] = self._used[name] = [*stamp, digest]
+        self._memo[self._name(path)] = [*stamp, digest]
 
-    def save(self, prune: bool = False) -> None:
+    def save(self) -> None:
         with suppress(OSError):  # it only saves time
-            write_whole(self._path, json.dumps(self._used if prune else self._memo).encode())
+            write_whole(self._path, json.dumps(self._memo).encode())
 
     def _name(self, path: Path) -> str:
         folder, name = os.path.split(path)

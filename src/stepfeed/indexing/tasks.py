@@ -91,7 +91,7 @@ class _Shard:
                 self._refuse(source.name, batch.unit, batch.bad)
             is_empty = is_empty and not (len(batch.places) or batch.bad)
         if is_empty:
-            self._refuse(source.name, "", {0: "the file has no records"})
+            self._refuse(source.name, "", [(0, "the file has no records")])
         if source.stamp and stamp_of(Path(source.name))[:2] != source.stamp[:2]:
             raise DataError(
                 f"{where(source.name)} changed while it was indexed: start again once it is written"
@@ -102,12 +102,12 @@ class _Shard:
         self.kinds.add(shape.kind == "record")
         if len(self.kinds) > 1:
             raise mixed_kinds(settings.source, where(name))
-        records, places, bad = batch.records, np.asarray(batch.places), dict(batch.bad)
+        records, places, bad = batch.records, np.asarray(batch.places), list(batch.bad)
 
         def keep(reasons: dict[int, str]) -> None:
             nonlocal records, places, numbers
             if reasons:
-                bad.update({int(places[position]): why for position, why in reasons.items()})
+                bad.extend((int(places[position]), why) for position, why in reasons.items())
                 kept = np.delete(np.arange(len(places)), list(reasons))
                 is_list = isinstance(records, list)
                 records = [records[k] for k in kept] if is_list else records.take(kept)
@@ -130,7 +130,7 @@ class _Shard:
         if not encoded or settings.keep_text:
             writer.add_records(records)
 
-    def _refuse(self, name: str, unit: str, bad: dict[int, str]) -> None:
+    def _refuse(self, name: str, unit: str, bad: list[tuple[int, str]]) -> None:
         if bad and self.settings.bad_records == "error":
             raise _bad_record(name, unit, bad, ", or set `bad_records` to skip")
         self.bad += len(bad)
@@ -141,9 +141,9 @@ def _batches(source: Input) -> Iterator[Batch]:
         yield from block.read()
 
 
-def _bad_record(name: str, unit: str, bad: dict[int, str], other_fix: str = "") -> DataError:
-    place = min(bad)
-    return DataError(f"{where(name, unit, place)}: {bad[place]}: mend or remove it{other_fix}")
+def _bad_record(name: str, unit: str, bad: list[tuple[int, str]], other_fix: str = "") -> DataError:
+    place, reason = min(bad)
+    return DataError(f"{where(name, unit, place)}: {reason}: mend or remove it{other_fix}")
 
 
 def _find_numbers(records: Any, fields: Sequence[str]) -> tuple[dict[str, Any], dict[int, str]]:

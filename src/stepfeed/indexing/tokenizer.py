@@ -115,7 +115,12 @@ class HuggingFaceTokenizer:
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
         # Before version 1.0, the plain call also works out offsets, which we do not need.
         encode = getattr(self._backend, "encode_batch_fast", None) or self._backend.encode_batch
-        encodings = encode(list(texts), add_special_tokens=framed)
+        try:
+            encodings = encode(list(texts), add_special_tokens=framed)
+        except Exception as error:  # the library raises nothing narrower
+            raise SettingError(
+                f"tokenizer {self.name!r} fails on the data ({error}): use one that covers any text"
+            ) from error
         if encodings and hasattr(encodings[0], "ids_dlpack"):
             return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
         return [np.array(encoding.ids, np.int64) for encoding in encodings]

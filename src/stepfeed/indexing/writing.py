@@ -1,12 +1,12 @@
 """Writes one shard, of any size, in the memory of one batch."""
 
 import mmap
-import os
 import tempfile
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,15 @@ from stepfeed.stores import shard_format as names
 
 _INTEGERS = tuple(map(np.dtype, ("u1", "u2", "i4", "i8")))  # each holds all of the one before
 _COPY_STEP = 1 << 18
+_MOST_IN_MEMORY = 4 << 20
 
 
 class _Spool:
     """A column that grows on disk. Integers take the narrowest type that holds them all."""
 
     def __init__(self, files: ExitStack, folder: Path) -> None:
-        self._open = lambda: files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        spool = partial(tempfile.SpooledTemporaryFile, _MOST_IN_MEMORY, dir=folder)
+        self._open = lambda: files.enter_context(spool())
         self._file = self._open()
         self._dtype = _INTEGERS[0]
         self.length = 0
@@ -49,6 +51,9 @@ class _Spool:
     def values(self, dtype: str | None = None) -> NDArray[Any]:
         if not self.length:
             return np.empty(0, dtype or self._dtype)
+        if self._file.tell() <= _MOST_IN_MEMORY:
+            self._file.seek(0)
+            return np.frombuffer(self._file.read(), self._dtype)
         self._file.flush()
         mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         return np.frombuffer(mapped, self._dtype)
@@ -62,7 +67,7 @@ class _Spool:
 def _narrowest(values: NDArray[Any]) -> np.dtype[Any]:
     if values.dtype.kind == "f":
         return values.dtype
-    low, high = int(values.min(initial=0)), int(values.max(initial=0))
+    low, high = int(values.dtype.kind == "i" and values.min(initial=0)), int(values.max(initial=0))
     return next(t for t in _INTEGERS if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
 
 
@@ -105,27 +110,28 @@ class ShardWriter:
     def add_records(self, records: Any) -> None:
         if not isinstance(records, pa.Table):
             texts = [to_json(record, fallback=_plain) for record in records]
-            records = pa.table({names.JSON: pa.array(texts, pa.large_binary())})
+            offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
+            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
+            column = pa.Array.from_buffers(pa.large_binary(), len(texts), buffers)
+            records = pa.Table.from_arrays([column], [names.JSON])
         packed = np.frombuffer(serialize(records), np.uint8)
         self._add_lists(names.RECORDS, packed, np.full(self._new_rows, len(packed)))
         self._columns[names.RECORD_ROW].add(np.arange(self._new_rows))
 
     def finish(self) -> Path:
         """Write the shard in the scratch folder, and return its path."""
-        columns = {name: pa.array(spool.values()) for name, spool in self._columns.items()}
+        columns = {name: _arrow(spool.values()) for name, spool in self._columns.items()}
         lists = {
             name: pa.LargeListArray.from_arrays(
-                columns[names.TOKENS if name == names.LABELS else name], pa.array(spool.values())
+                columns[names.TOKENS if name == names.LABELS else name], _arrow(spool.values())
             )
             for name, spool in self._items.items()
         }
-        batch = pa.record_batch(columns | lists)
+        columns |= lists
+        batch = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
         path = self._scratch / uuid.uuid4().hex
-        with path.open("wb") as file:
-            with pa.ipc.new_file(file, batch.schema) as writer:
-                writer.write_batch(batch)
-            file.flush()
-            os.fsync(file.fileno())
+        with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+            writer.write_batch(batch)
         return path
 
     def _add_lists(self, name: str, items: NDArray[Any], ends: Ints) -> None:
@@ -140,6 +146,12 @@ class ShardWriter:
         self._items[names.LABELS].copy(self._items[names.TOKENS].values())
         sizes = np.diff(self._columns[names.TOKENS].values("i8"))
         self._columns[names.TARGETS].add_wide(sizes - 1)
+
+
+def _arrow(values: NDArray[Any]) -> Any:
+    """`pa.array` would import pandas, which takes each worker a second."""
+    buffers = [None, pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def _plain(value: Any) -> Any:

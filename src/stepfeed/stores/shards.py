@@ -94,7 +94,7 @@ class RecordShards:
     def _record(self, shard: int, row: int) -> Any:
         batch = self._batch(shard)
         within = batch[names.RECORD_ROW][row].as_py()
-        packed = batch[names.RECORDS][row - within].values.to_numpy()
+        packed = _view(batch[names.RECORDS][row - within].values)
         run = pa.ipc.open_stream(pa.py_buffer(packed)).read_all()
         record = run.slice(within, 1).to_pylist()[0]
         return from_json(record[names.JSON]) if names.JSON in record else record
@@ -107,14 +107,18 @@ class TokenShards(TokenStore):
         rows = [shard.rows for shard in index.shards]
         super().__init__(rows, partial(_load_tokens, index.shards), index.fingerprint)
         self._records = RecordShards(index)
-        self._has_records = index.has_records
+        self._index = index
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._records._index,)
+        return type(self), (self._index,)
+
+    @property
+    def holds_only_tokens(self) -> bool:
+        return not self._index.has_records
 
     def read(self, rows: Ints, /) -> Sequence[Any]:
         samples = super().read(rows)
-        if not self._has_records:
+        if self.holds_only_tokens:
             return samples
         return [
             (record if isinstance(record, dict) else {"text": record}) | sample
@@ -143,8 +147,12 @@ class _Numbers:
         for group in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
             if len(group):
                 column = self.store._batch(int(shards[group[0]]))[self.name]
-                numbers[group] = column.to_numpy()[inner[group]]
+                numbers[group] = _view(column)[inner[group]]
         return numbers
+
+
+def _view(array: Any) -> NDArray[Any]:
+    return np.from_dlpack(array)  # `to_numpy` would import pandas, and delay the first step
 
 
 def _open(shard: Shard) -> Any:
@@ -161,9 +169,9 @@ def _load_tokens(shards: Sequence[Shard], number: int) -> TokenShard:
     batch = _open(shards[number])
     has_labels = names.LABELS in batch.schema.names
     return TokenShard(
-        tokens=batch[names.TOKENS].values.to_numpy(),
-        offsets=batch[names.TOKENS].offsets.to_numpy(),
-        labels=batch[names.LABELS].values.to_numpy() if has_labels else None,
-        targets=batch[names.TARGETS].to_numpy() if has_labels else None,
+        tokens=_view(batch[names.TOKENS].values),
+        offsets=_view(batch[names.TOKENS].offsets),
+        labels=_view(batch[names.LABELS].values) if has_labels else None,
+        targets=_view(batch[names.TARGETS]) if has_labels else None,
         name=str(shards[number].path),
     )

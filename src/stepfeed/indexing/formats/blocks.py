@@ -19,7 +19,7 @@ class Batch:
     records: Any  # a list or an Arrow table
     places: Sequence[int]
     unit: str = "line"  # what a place counts; "" for a whole file
-    bad: dict[int, str] = field(default_factory=dict)  # why other places gave no record
+    bad: list[tuple[int, str]] = field(default_factory=list)  # places that gave no record, and why
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,18 @@ def in_batches(
     """Gather (place, record or error, bytes) into batches, and give each with its bytes."""
     kept: list[Any] = []
     places: list[int] = []
-    bad: dict[int, str] = {}
+    bad: list[tuple[int, str]] = []
     held = 0
     for place, record, size in records:
         if isinstance(record, DataError):
-            bad[place] = str(record)
+            bad.append((place, str(record)))
         else:
             kept.append(record)
             places.append(place)
         held += size
         if held >= BLOCK_BYTES:
             yield Batch(kept, places, unit, bad), held
-            kept, places, bad, held = [], [], {}, 0
+            kept, places, bad, held = [], [], [], 0
     if kept or bad:
         yield Batch(kept, places, unit, bad), held
 

@@ -16,17 +16,25 @@ from stepfeed.indexing.formats.blocks import Batch, Block, held_block, where
 Chooser = Callable[[Sequence[str]], list[str]]
 
 
+_FEW_ROW_GROUPS = 16
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+
+
 def parquet_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
     import pyarrow.parquet as pq
 
     with _explained(path, "Parquet"), pq.ParquetFile(path) as file:
         columns = choose(file.schema_arrow.names)
-        first_row = 0
-        for number in range(file.num_row_groups):
-            rows = file.metadata.row_group(number).num_rows
-            size = path.stat().st_size * rows // max(file.metadata.num_rows, 1)
-            yield Block(partial(_read_row_group, path, columns, number, first_row), size)
-            first_row += rows
+        counts = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
+    bytes_a_row = path.stat().st_size / max(sum(counts), 1)
+    first_row = 0
+    for number, rows in enumerate(counts):
+        read = partial(_read_row_group, path, columns, number, first_row)
+        if len(counts) > _FEW_ROW_GROUPS:
+            yield Block(read, round(rows * bytes_a_row))
+        else:  # too few to share among the workers
+            yield from (table_block(batch, bytes_a_row) for batch in read())
+        first_row += rows
 
 
 def _read_row_group(path: Path, columns: list[str], number: int, row: int) -> Iterator[Batch]:
@@ -40,9 +48,12 @@ def _read_row_group(path: Path, columns: list[str], number: int, row: int) -> It
     ):
         group = file.metadata.row_group(number)
         rows = min(_rows_a_block(group.num_rows, group.total_byte_size), 4096)
+        end = row + group.num_rows
         for part in file.iter_batches(rows, [number], columns, use_threads=False):
-            yield from table_batches(pa.Table.from_batches([part]), row)
+            yield from table_batches(_validated(part), row)
             row += part.num_rows
+        if row != end:
+            raise OSError("a row group has fewer rows than it should")
 
 
 def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
@@ -50,6 +61,8 @@ def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
     with _explained(path, "Arrow"), pa.memory_map(str(path)) as source:
         is_file = source.read(6) == b"ARROW1"
         source.seek(0)
+        if not is_file and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
+            raise OSError("it is cut short")
         if is_file:
             file = pa.ipc.open_file(source)
             parts = map(file.get_batch, range(file.num_record_batches))
@@ -57,10 +70,8 @@ def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
             parts = pa.ipc.open_stream(source)
         row = 0
         for part in parts:
-            table = pa.Table.from_batches([part])
-            table.validate(full=True)  # offsets that point outside the file would crash a reader
-            for batch in table_batches(table.select(choose(table.column_names)), row):
-                yield table_block(batch)
+            table = _validated(part.select(choose(part.schema.names)))
+            yield from map(table_block, table_batches(table, row))
             row += part.num_rows
 
 
@@ -72,10 +83,11 @@ def table_batches(table: Any, first_row: int) -> Iterator[Batch]:
         yield Batch(part, range(first_row + start, first_row + start + part.num_rows), "row")
 
 
-def table_block(batch: Batch) -> Block:
+def table_block(batch: Batch, bytes_a_row: float = 0) -> Block:
     """Copy a batch's rows out of their table: the pickle of a slice holds the whole."""
     batch.records = pa.ipc.open_stream(serialize(batch.records)).read_all()
-    return held_block(batch, batch.records.nbytes, batch.records.nbytes)
+    held = batch.records.nbytes
+    return held_block(batch, round(len(batch.places) * bytes_a_row) or held, held)
 
 
 def serialize(table: Any) -> Any:
@@ -83,6 +95,11 @@ def serialize(table: Any) -> Any:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
+
+
+def _validated(part: Any) -> Any:
+    part.validate(full=True)  # offsets that point outside the file would crash the process
+    return pa.Table.from_batches([part])
 
 
 def _rows_a_block(rows: int, size: int) -> int:
@@ -93,7 +110,7 @@ def _rows_a_block(rows: int, size: int) -> int:
 def _explained(path: Path, format: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, UnicodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise DataError(
             f"{where(path)} is damaged, or is not {format} ({str(error)[:200]!r}): copy or "
             "download it again"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from pydantic_core import from_json
@@ -18,6 +18,7 @@ from stepfeed.indexing.formats.streams import TextStream, last_line_end, not_utf
 from stepfeed.indexing.shapes import LIST_FIELDS, BadRecordError
 
 _ROWS_TO_LOOK_AT = 64
+_BLANKS = " \t\x1a"  # DOS ends a file with Ctrl-Z
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Header:
 def find_header(head: bytes, wanted: Sequence[Sequence[str]], usual: str) -> Header | None:
     """Return the best reading of a file's first rows; by the `usual` delimiter if it is a tie."""
     csv.field_size_limit(max(csv.field_size_limit(), blocks.MAX_RECORD_BYTES))
-    text = head.decode(errors="replace")
+    text = _decoded(head)
     headers = (_header_by(text, wanted, delimiter) for delimiter in (usual, ",", "\t", ";", "|"))
     return max(
         filter(None, headers),
@@ -68,7 +69,8 @@ def _header_by(text: str, wanted: Sequence[Sequence[str]], delimiter: str) -> He
             rows[reader.line_num] = cells
     if not rows:
         return None
-    width = max(_widths(rows.values()))[1]
+    widths = Counter(map(len, rows.values()))
+    width = max(widths, key=lambda width: (widths[width], width))
     # A title may stand above the header, and may even be the field's name.
     named = [line for line, cells in rows.items() if has_field(cells)]
     lines = [line for line in named[:2] if could_head(rows[line])] or named
@@ -77,12 +79,8 @@ def _header_by(text: str, wanted: Sequence[Sequence[str]], delimiter: str) -> He
     return Header(line, rows[line], delimiter, bool(named), sum(alike) / len(alike))
 
 
-def _widths(rows: Iterable[list[str]]) -> list[tuple[int, int]]:
-    return [(count, width) for width, count in Counter(map(len, rows)).items()]
-
-
 def _filled(cells: list[str]) -> list[str]:
-    return [cell for cell in cells if cell.strip(" \t\x1a")]
+    return [cell for cell in cells if cell.strip(_BLANKS)]
 
 
 def row_blocks(stream: TextStream, header: Header) -> Iterator[Block]:
@@ -109,12 +107,12 @@ def _quotes_are_text(stream: TextStream, header: Header) -> bool:
 def _body(stream: TextStream, header: Header) -> Iterator[str]:
     """Yield the lines below the header, counted as `find_header` counts them."""
 
-    def lines() -> Iterator[str]:
-        for _, text in stream.cut(last_line_end):
-            decoded = text.replace(b"\r\n", b"\n").decode(errors="surrogateescape")
-            yield from io.StringIO(decoded, newline="")
+    runs = (io.StringIO(_decoded(text), newline="") for _, text in stream.cut(last_line_end))
+    return islice(chain.from_iterable(runs), header.line, None)
 
-    return islice(lines(), header.line, None)
+
+def _decoded(text: bytes) -> str:
+    return text.replace(b"\r\n", b"\n").decode(errors="surrogateescape")
 
 
 def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int]]:
@@ -141,8 +139,9 @@ def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int
         if cells is None:
             return
         text = "".join(cells)
-        # Files that were joined repeat their header.
-        if text.strip(" \t\x1a") and (cells != header.cells or len(cells) == 1):
+        is_blank = not text.strip(_BLANKS) and cells != [""]  # two quotes are a value
+        is_header = cells == header.cells and len(cells) > 1  # as where files were joined
+        if not (is_blank or is_header):
             yield line, _record(names, lists, cells, text), len(text) + 16 * len(cells)
 
 

@@ -13,7 +13,13 @@ from stepfeed.indexing.formats.blocks import Block, where
 from stepfeed.indexing.formats.json import line_blocks, value_blocks
 from stepfeed.indexing.formats.streams import TextStream
 from stepfeed.indexing.formats.text import text_blocks
-from stepfeed.indexing.paths import DELIMITERS, JSON_SUFFIXES, TEXT_SUFFIXES, suffix_of
+from stepfeed.indexing.paths import (
+    COLUMNAR_SUFFIXES,
+    DELIMITERS,
+    JSON_SUFFIXES,
+    TEXT_SUFFIXES,
+    suffix_of,
+)
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.shapes import has_fields, needed_columns, wanted_fields
 
@@ -55,13 +61,14 @@ def _text_format(stream: TextStream, settings: IndexSettings) -> Iterator[Block]
     wanted = wanted_fields(settings)
     if suffix in JSON_SUFFIXES or _looks_like_json(head, suffix, settings):
         return line_blocks(stream) if _is_by_lines(head, suffix) else value_blocks(stream)
-    if b"\0" in head[:4096] or suffix in (".parquet", ".arrow", ".feather"):
+    if _is_binary(head[:4096]) or suffix in COLUMNAR_SUFFIXES:
         raise DataError(
             f"{where(stream.path)} is damaged, or in none of the formats that can be read: JSON, "
             "CSV, TSV, text, Parquet and Arrow"
         )
     if suffix in DELIMITERS:
-        header = delimited.find_header(stream.head, wanted, DELIMITERS[suffix])
+        named = wanted or [(column,) for column in settings.columns]
+        header = delimited.find_header(stream.head, named, DELIMITERS[suffix])
         return delimited.row_blocks(stream, header) if header else line_blocks(stream)
     first_line = head[:4096].partition(b"\n")[0].decode(errors="replace").casefold()
     if settings.document == "file" and any(names[0].casefold() in first_line for names in wanted):
@@ -69,6 +76,11 @@ def _text_format(stream: TextStream, settings: IndexSettings) -> Iterator[Block]
         if header and _is_surely_a_table(header, head):
             return delimited.row_blocks(stream, header)
     return text_blocks(stream, settings.document)
+
+
+def _is_binary(start: bytes) -> bool:
+    """Text may have a stray control character, but not many."""
+    return len(re.findall(rb"[\0-\x08\x0e-\x19]", start)) > 1 + len(start) // 32
 
 
 def _is_surely_a_table(header: delimited.Header, head: bytes) -> bool:

@@ -1,6 +1,7 @@
 """JSON: a record on each line, an array of records, or records that span lines."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,7 +38,7 @@ def value_blocks(stream: TextStream) -> Iterator[Block]:
 
 
 def _parse_lines(first_line: int, text: bytes) -> Batch:
-    lines = text.split(b"\n")
+    lines = io.BytesIO(text).readlines()
     return _parse(range(first_line, first_line + len(lines)), lines, "line")
 
 
@@ -46,27 +47,29 @@ def _parse_values(unparsed: Batch) -> Iterable[Batch]:
 
 
 def _parse(places: Sequence[int], texts: Sequence[bytes], unit: str) -> Batch:
-    records, kept, bad = [], [], {}
+    records, kept, bad = [], [], []
     for place, text in zip(places, texts, strict=True):
         # Files that were joined keep their byte-order marks, and DOS ends one with Ctrl-Z.
         text = text.removeprefix(codecs.BOM_UTF8)
         try:
             records.append(from_json(text, cache_strings="keys"))
             kept.append(place)
-        except ValueError as error:
-            if text.strip(b" \t\r\x1a"):
-                bad[place] = _explain(text, error)
+        except ValueError:
+            if text.strip(b" \t\r\n\x1a"):
+                bad.append((place, _explain(text.rstrip())))
     return Batch(records, kept, unit, bad)
 
 
-def _explain(text: bytes, error: ValueError) -> str:
+def _explain(text: bytes) -> str:
     try:
-        text.decode()
-    except UnicodeDecodeError as undecodable:
-        return not_utf8(undecodable)
-    if "recursion limit" in str(error):
-        return _TOO_DEEP
-    return f"it is not valid JSON ({str(error).replace(' line 1 ', ' ')})"
+        from_json(text.decode())
+    except UnicodeDecodeError as error:
+        return not_utf8(error)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            return _TOO_DEEP
+        return f"it is not valid JSON ({str(error).replace(' line 1 ', ' ')})"
+    return "it is not valid JSON (a control character follows it)"
 
 
 class _Scanner:

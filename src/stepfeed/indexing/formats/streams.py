@@ -12,6 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from stepfeed.errors import DataError
 from stepfeed.indexing.formats import blocks
 from stepfeed.indexing.formats.blocks import Batch, Block, too_large, where
@@ -48,10 +50,10 @@ class TextStream:
         magic = file.read(10)
         file.seek(0)
         unpack = next((how for mark, how in _COMPRESSIONS if re.match(mark, magic)), None)
-        self.compressed = unpack is not None
-        self.raw_head, chunks = _peek(self._read(unpack(file) if unpack else file))
+        self._source = unpack(file) if unpack else file  # kept, as Arrow's would close the file
+        self.raw_head, chunks = _peek(self._read())
         # Where the text begins in the file, if it lies there as it is and can be fetched again.
-        self._start = None if self.compressed else 0
+        self._start = None if unpack else 0
         if encoding := _wide_encoding(self.raw_head):
             chunks, self._start = self._transcode(chunks, encoding), None
         self.head, chunks = _peek(chunks)
@@ -79,9 +81,9 @@ class TextStream:
         for chunk in self.chunks:
             end = last_end(chunk)
             if end:
-                text = b"".join([*pieces, chunk[:end]])
+                text = b"".join([*pieces, memoryview(chunk)[:end]])
                 yield line, text
-                line, size, pieces = line + text.count(b"\n"), 0, []
+                line, size, pieces = line + _count_lines(text), 0, []
             pieces.append(chunk[end:])
             size += len(chunk) - end
             if size > blocks.MAX_RECORD_BYTES:
@@ -102,9 +104,9 @@ class TextStream:
                 yield Block(partial(_parse_span, parse, line, *span), len(text))
                 offset += len(text)
 
-    def _read(self, source: Any) -> Iterator[bytes]:
+    def _read(self) -> Iterator[bytes]:
         try:
-            while chunk := source.read(blocks.BLOCK_BYTES):
+            while chunk := self._source.read(blocks.BLOCK_BYTES):
                 yield chunk
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise DataError(
@@ -131,6 +133,10 @@ def not_utf8(error: UnicodeError) -> str:
     found = error.object[error.start]  # type: ignore[attr-defined]
     byte = found if isinstance(found, int) else ord(found) & 0xFF
     return f"the byte 0x{byte:02X} is not UTF-8 (if the file is in another encoding, convert it)"
+
+
+def _count_lines(text: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))  # quicker than count
 
 
 def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:

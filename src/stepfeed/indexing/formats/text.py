@@ -50,7 +50,7 @@ def _parse_paragraphs(first_line: int, text: bytes) -> Batch:
 
 
 def _decoded(documents: Iterable[tuple[int, bytes | bytearray]], unit: str = "line") -> Batch:
-    records, places, bad = [], [], {}
+    records, places, bad = [], [], []
     for place, document in documents:
         if not document or document.isspace():
             continue
@@ -59,5 +59,5 @@ def _decoded(documents: Iterable[tuple[int, bytes | bytearray]], unit: str = "li
             places.append(place)
         except UnicodeDecodeError as error:
             line = document.count(b"\n", 0, error.start) + 1
-            bad[place] = f"{'' if unit else f'in line {line}, '}{not_utf8(error)}"
+            bad.append((place, not_utf8(error) if unit else f"in line {line}, {not_utf8(error)}"))
     return Batch(records, places, unit, bad)

@@ -1,0 +1,135 @@
+"""Indexing against the tokenizer's own batch rate, on a corpus and on ten times as much.
+
+python benchmarks/indexing.py [--scale 0.25]
+"""
+
+import argparse
+import json
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+
+import psutil
+
+TOKENIZER = "openai-community/gpt2"
+NEW_TOKENIZERS = Path(sys.prefix, "tokenizers-new")  # `make test` puts version 1.0 there
+# Megabytes of the smaller corpus. The new library is so much faster that it needs more.
+LIBRARIES = (({}, 20), ({"PYTHONPATH": str(NEW_TOKENIZERS)}, 200))
+
+
+def documents():
+    """The standard library's source, in pieces of 60 lines: about 2 KB each."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py")):
+        if "site-packages" not in path.parts:
+            lines = path.read_text("utf-8", "replace").splitlines(keepends=True)
+            yield from ("".join(lines[first : first + 60]) for first in range(0, len(lines), 60))
+
+
+def write_corpus(path, megabytes):
+    lines = (json.dumps({"text": text}) + "\n" for text in documents())
+    with path.open("w") as file:
+        size = 0
+        for line in cycle(lines):
+            size += file.write(line)
+            if size >= megabytes * 1e6:
+                return
+
+
+def cpu_seconds():
+    uses = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(use.ru_utime + use.ru_stime for use in uses)
+
+
+def tokenizer_alone(corpus):
+    """Time only the library's batch call: nothing is read, parsed, converted or written."""
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_pretrained(TOKENIZER)
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    encode = getattr(tokenizer, "encode_batch_fast", None) or tokenizer.encode_batch
+    seconds = cpu = tokens = 0
+    with corpus.open() as file:
+        while texts := [json.loads(line)["text"] for line in file.readlines(4 << 20)]:
+            seconds, cpu = seconds - time.perf_counter(), cpu - cpu_seconds()
+            encodings = encode(texts)
+            tokens += sum(map(len, encodings))
+            del encodings
+            seconds, cpu = seconds + time.perf_counter(), cpu + cpu_seconds()
+    return {"seconds": seconds, "cpu": cpu, "tokens": tokens, "version": tokenizers.__version__}
+
+
+def indexing(corpus):
+    """Time all of it: the digest, starting the workers, parsing, tokenizing and synced writes."""
+    from stepfeed.indexing.files import open_files
+    from stepfeed.indexing.settings import IndexSettings
+    from stepfeed.indexing.tokenizer import load_tokenizer
+
+    settings = IndexSettings("code", corpus.parent / "cache", tokenizer=TOKENIZER)
+    load_tokenizer(TOKENIZER, settings.cache)  # the download is not indexing
+    start, cpu = time.perf_counter(), cpu_seconds()
+    open_files([corpus], settings)
+    seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu
+    start = time.perf_counter()
+    open_files([corpus], settings)
+    reopen = time.perf_counter() - start
+    shutil.rmtree(settings.cache)
+    return {"seconds": seconds, "cpu": cpu, "reopen": reopen}
+
+
+def anonymous_memory(process):
+    total = 0
+    with suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            memory = member.memory_info()
+            total += memory.rss - memory.shared
+    return total
+
+
+def in_new_process(job, corpus, environment):
+    command = [sys.executable, __file__, "--job", job.__name__, "--corpus", corpus]
+    process = psutil.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment)
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, anonymous_memory(process))
+        time.sleep(0.2)
+    return json.loads(process.stdout.read()) | {"memory": peak}
+
+
+def main(scale):
+    print(
+        "| tokenizers | corpus, MB | seconds | M tokens/s | of the tokenizer's rate "
+        "| the same by CPU time | peak memory, MB | opening again, ms |\n" + "| --- " * 8 + "|"
+    )
+    for environment, megabytes in LIBRARIES:
+        for size in (megabytes * scale, 10 * megabytes * scale):
+            with tempfile.TemporaryDirectory() as folder:
+                write_corpus(corpus := Path(folder, "corpus.jsonl"), size)
+                peer = in_new_process(tokenizer_alone, corpus, environment)
+                ours = in_new_process(indexing, corpus, environment)
+            print(
+                f"| {peer['version']} | {size:,.0f} | {ours['seconds']:.1f} "
+                f"| {peer['tokens'] / ours['seconds'] / 1e6:.1f} "
+                f"| {peer['seconds'] / ours['seconds']:.0%} | {peer['cpu'] / ours['cpu']:.0%} "
+                f"| {ours['memory'] / 1e6:.0f} | {ours['reopen'] * 1e3:.0f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the corpus sizes")
+    parser.add_argument("--job", choices=["tokenizer_alone", "indexing"], help=argparse.SUPPRESS)
+    parser.add_argument("--corpus", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.job:
+        print(json.dumps(globals()[arguments.job](arguments.corpus)))
+    else:
+        main(arguments.scale)

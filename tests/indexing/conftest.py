@@ -1,0 +1,12 @@
+import pytest
+
+from stepfeed.indexing import building, files
+from stepfeed.indexing.formats import blocks
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Make a file of some kilobytes behave like one of some gigabytes."""
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(files, "SHARD_BYTES", (2048, 2048))
+    monkeypatch.setattr(building, "MOST_HELD_BYTES", 2048)
