@@ -9,11 +9,13 @@ Array = Any  # a NumPy array or a torch tensor
 
 
 def is_tensor(value: object) -> bool:
-    return hasattr(value, "requires_grad") and hasattr(value, "new_full")
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_array(value: object) -> bool:
-    return is_tensor(value) or (hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0)
+    """Whether this is an array of any kind, with at least one axis."""
+    return hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0
 
 
 def to_numpy(value: Array) -> np.ndarray[Any, Any]:

@@ -7,11 +7,13 @@ import numpy as np
 from stepfeed._types import Ints
 from stepfeed.batching.items import Items, count_runs, packed_bins_bound, slots_for, stable_order
 from stepfeed.batching.layout import UNLIMITED, Layout, aligned, cost_of, most_rows, width_for
+from stepfeed.batching.packed import plan_packed
+from stepfeed.batching.padded import plan_padded
 from stepfeed.errors import DataError
 
 
 class Assignment(NamedTuple):
-    places: Ints  # of each sample: its rank * slots + its slot
+    bins: Ints  # of each sample. Bin b is in slot b // ranks
     slots: int
 
 
@@ -21,14 +23,9 @@ def assign(lengths: Ints, layout: Layout, ranks: int, groups: Ints | None = None
         return Assignment(np.zeros(0, np.int64), 0)
     items, order = _as_items(lengths, layout, groups)
     bins, slots = _plan(items, layout, ranks, grouped=groups is not None)
-
-    # Bins come heaviest first. Every other slot runs backwards, so that no rank always has the
-    # heaviest: that matters under DDP, where ranks meet only at the end of the step.
-    place_of_bin = np.arange(ranks * slots).reshape(ranks, slots).T.copy()
-    place_of_bin[1::2] = place_of_bin[1::2, ::-1]
-    places = np.empty(len(bins), np.int64)
-    places[order] = place_of_bin.ravel()[bins]
-    return Assignment(places if groups is None else places[groups], slots)
+    unsorted = np.empty(len(bins), np.int64)
+    unsorted[order] = bins
+    return Assignment(unsorted if groups is None else unsorted[groups], slots)
 
 
 def slots_bound(lengths: Ints, layout: Layout, ranks: int) -> int:
@@ -50,32 +47,29 @@ def _plan(items: Items, layout: Layout, ranks: int, grouped: bool) -> tuple[Ints
         each, extra = divmod(count, slots * ranks)
         bins = np.arange(slots * ranks)
         return bins.repeat(each + (bins < extra)), slots
-    # Imported here, so that samples of one size, and a `Layout` alone, never load the compiler.
-    if layout.packed:
-        from stepfeed.batching.packed import plan_packed
-
-        return plan_packed(items, layout, ranks)
-    from stepfeed.batching.padded import plan_padded
-
-    return plan_padded(items, layout, ranks)
+    return (plan_packed if layout.packed else plan_padded)(items, layout, ranks)
 
 
 def _as_items(lengths: Ints, layout: Layout, groups: Ints | None) -> tuple[Items, Ints]:
     """Return the items, largest first, and the sample or group that each of them is."""
     sizes = aligned(layout, lengths) if layout.packed else width_for(layout, lengths)
-    costs = cost_of(layout, np.maximum(sizes, 1))  # so that empty samples are spread too
     if groups is None:
-        counts = np.ones(len(sizes), np.int64)
-    else:
-        counts = np.bincount(groups)
-        members, starts = stable_order(groups, len(counts)), counts.cumsum() - counts
-        combine: Any = np.add if layout.packed else np.maximum
-        sizes = combine.reduceat(sizes[members], starts)
-        costs = combine.reduceat(costs[members], starts)
-        _check_groups(sizes, counts, members[starts], layout)
-    largest = int(sizes.max())
-    order = stable_order(largest - sizes, largest)
-    return Items(sizes[order], costs[order], counts if groups is None else counts[order]), order
+        order = _largest_first(sizes)
+        sizes = sizes[order]
+        return Items(sizes, cost_of(layout, sizes), np.ones(len(sizes), np.int64)), order
+    counts = np.bincount(groups)
+    members, starts = stable_order(groups, len(counts)), counts.cumsum() - counts
+    combine: Any = np.add if layout.packed else np.maximum
+    costs = combine.reduceat(cost_of(layout, sizes[members]), starts)
+    sizes = combine.reduceat(sizes[members], starts)
+    _check_groups(sizes, counts, members[starts], layout)
+    order = _largest_first(sizes)
+    return Items(sizes[order], costs[order], counts[order]), order
+
+
+def _largest_first(sizes: Ints) -> Ints:
+    largest = sizes.item(sizes.argmax())
+    return stable_order(largest - sizes, largest)
 
 
 def _check_groups(sizes: Ints, counts: Ints, first_samples: Ints, layout: Layout) -> None:

@@ -28,11 +28,12 @@ class Rows(NamedTuple):
 
 
 @kernel
-def best_ceilings(rows: Rows, reach: Ints, slots: int, ranks: int) -> Floats:
+def best_ceilings(rows: Rows, reach: Ints, slots: int, ranks: int, reserve: int) -> Floats:
     """Return a ceiling for each slot, with a small sum, under which the runs take in every item.
 
     A beam search. Partial plans are binned by how far they get, and the least wasteful of each bin
     goes on: those that get further have wasted more, but leave the later slots more freedom.
+    A slot leaves `reserve` items for each later one.
     """
     items = len(reach)
     needed = np.empty(slots + 1, np.int64)  # the items that must be placed before each slot
@@ -51,7 +52,7 @@ def best_ceilings(rows: Rows, reach: Ints, slots: int, ranks: int) -> Floats:
         stops[state], times[state] = 0, np.inf
     times[0], furthest, finished = 0.0, needed[0], slots * _BEAM
     for slot in range(slots):
-        runs_left, need = (slots - slot) * ranks, needed[slot + 1]
+        runs_left, need = ranks + (slots - slot - 1) * reserve, needed[slot + 1]
         furthest, _top = _walk(rows, furthest, np.inf, ranks, runs_left)
         for state in range(slot * _BEAM, (slot + 1) * _BEAM):
             if times[state] == np.inf:
@@ -84,13 +85,15 @@ def best_ceilings(rows: Rows, reach: Ints, slots: int, ranks: int) -> Floats:
 
 
 @kernel
-def cut(rows: Rows, ceilings: Floats, ranks: int) -> Ints:
+def cut(rows: Rows, ceilings: Floats, ranks: int, reserve: int) -> Ints:
     """Return the edges of the runs: `ranks` of them under each ceiling."""
     runs = len(ceilings) * ranks
     cuts = np.empty(runs + 1, np.int64)
     cuts[0] = 0
     for run in range(runs):
-        cuts[run + 1], _ = _walk(rows, cuts[run], ceilings[run // ranks], 1, runs - run)
+        slot, rank = divmod(run, ranks)
+        runs_left = ranks - rank + (len(ceilings) - slot - 1) * reserve
+        cuts[run + 1], _ = _walk(rows, cuts[run], ceilings[slot], 1, runs_left)
     return cuts
 
 

@@ -24,6 +24,8 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
 
 def as_vector(name: str, values: Any) -> np.ndarray[Any, Any]:
     """Return a list, an iterable, an array or a tensor on any device as a 1-D array."""
+    if type(values) is np.ndarray and values.ndim == 1:
+        return values
     if hasattr(values, "detach"):
         values = values.detach().cpu()
     elif isinstance(values, Iterable) and not hasattr(values, "__len__"):
@@ -42,8 +44,11 @@ def whole_numbers(name: str, values: Any) -> Ints:
     vector = as_vector(name, values)
     if vector.dtype.kind not in "iuf":
         raise DataError(f"{name} must be whole numbers, not values of type {vector.dtype}")
-    if vector.dtype.kind == "f" or (
-        len(vector) and (vector.min() < 0 or int(vector.max()) > LARGEST_LENGTH)
+    # `argmin` and `argmax` take a fraction of the time of `min` and `max` on a short array.
+    if len(vector) and (
+        vector.dtype.kind == "f"
+        or vector.item(vector.argmin()) < 0
+        or vector.item(vector.argmax()) > LARGEST_LENGTH
     ):
         floats = vector.astype(np.float64)
         good = (floats >= 0) & (floats <= LARGEST_LENGTH) & (floats == np.floor(floats))

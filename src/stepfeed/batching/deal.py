@@ -9,6 +9,9 @@ import numpy as np
 from stepfeed._jit import kernel
 from stepfeed._types import Floats, Ints
 
+_CLOSED = 2**62  # the key of a bin that could not take an item
+_ONE = np.uint64(1)
+
 
 @kernel
 def deal(
@@ -27,33 +30,46 @@ def deal(
 
     A slot changes only if the new bins are within the limits and all lighter than `to_beat`.
     """
-    trial = np.empty(len(bins), np.int64)
-    heap = np.empty(ranks, np.int64)
-    loads = np.empty(ranks, np.float64)  # in the heap's order
+    # A tournament tree finds the lightest bin without a branch. A key is a load in whole units,
+    # with the bin's rank in its low bits.
+    leaves = 1
+    while leaves < ranks:
+        leaves *= 2
+    total = 1.0
+    for item in range(len(costs)):
+        total += costs[item]
+    units = _CLOSED // (2 * leaves) / total
+    keys = np.empty(2 * leaves, np.int64)
     room = np.empty(ranks, np.int64)
     places = np.empty(ranks, np.int64)
+    trial = np.empty(len(bins), np.int64)
     changed = 0
     for slot in range(len(to_beat)):
+        for rank in range(leaves):
+            keys[leaves + rank] = rank if rank < ranks else _CLOSED
+        for node in range(leaves - 1, 0, -1):
+            keys[node] = keys[2 * node]
         for rank in range(ranks):
-            heap[rank], loads[rank], room[rank], places[rank] = rank, 0.0, capacity, most
+            room[rank], places[rank] = capacity, most
         position, stop = slot_edges[slot], slot_edges[slot + 1]
-        while position < stop and loads[0] + costs[by_slot[position]] < to_beat[slot]:
-            item, rank = by_slot[position], heap[0]
-            load = np.inf  # a bin that cannot take an item is closed
+        limit, key = to_beat[slot] * units * leaves, keys[1]
+        while position < stop and key < _CLOSED:
+            item, rank = by_slot[position], key & (leaves - 1)
+            key += (int(costs[item] * units) + 1) * leaves  # + 1 spreads items of no cost
+            if key >= limit:
+                break
             if sizes[item] <= room[rank] and counts[item] <= places[rank]:
                 room[rank] -= sizes[item]
                 places[rank] -= counts[item]
                 trial[position] = rank
                 position += 1
-                load = loads[0] + costs[item]
-            parent, child = 0, 1
-            while child < ranks:
-                child += child + 1 < ranks and loads[child + 1] < loads[child]
-                if loads[child] > load:
-                    break
-                heap[parent], loads[parent] = heap[child], loads[child]
-                parent, child = child, 2 * child + 1
-            heap[parent], loads[parent] = rank, load
+            else:
+                key = _CLOSED
+            path = np.uint64(leaves + rank)  # unsigned, to spare the checks for negative indices
+            while path > _ONE:
+                keys[path] = key
+                key = min(key, keys[path ^ _ONE])
+                path >>= _ONE
         if position == stop:
             changed += 1
             for position in range(slot_edges[slot], stop):

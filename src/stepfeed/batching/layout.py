@@ -108,4 +108,5 @@ def most_rows(layout: Layout, widths: Ints) -> Ints:
 
 def cost_of(layout: Layout, lengths: Ints) -> Floats:
     """Return the time that samples of these lengths take, in tokens."""
-    return lengths * (1 + layout.quadratic_cost * lengths)
+    tokens = lengths.astype(np.float64)
+    return tokens * (1 + layout.quadratic_cost * tokens)

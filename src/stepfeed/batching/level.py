@@ -9,7 +9,7 @@ import numpy as np
 from stepfeed._jit import kernel, kernel_helper
 from stepfeed._types import Floats, Ints
 
-_TOLERANCE = 2e-4  # of a slot's mean load: far below the jitter of any device
+_TOLERANCE = 5e-4  # of a slot's mean load: far below the jitter of any device
 _END = -1  # of a bin's list of items. A swap with it is a move
 
 
@@ -25,8 +25,8 @@ def level(
     ranks: int,
     goal: float,
     effort: int,
-) -> None:
-    """Improve `bins` in place. No bin is emptied, and no slot gets a heavier bin than it had.
+) -> float:
+    """Improve `bins` in place, and return the lock-step time. No bin is emptied.
 
     A slot is left once no bin is over `goal` (if that is 0, over the slot's mean), or no swap
     helps, or `effort` comparisons are spent.
@@ -45,21 +45,24 @@ def level(
         room[each] -= sizes[item]
         places[each] -= counts[item]
 
+    lock_step = 0.0
     for slot in range(slots):
-        base, spent, turn = slot * ranks, 0, 0
-        while spent < effort:
-            heavy, light, total = base, base, 0.0
+        base, spent, turn, total = slot * ranks, 0, 0, 0.0
+        for each in range(base, base + ranks):
+            total += loads[each]
+        enough = goal if goal else total / ranks * (1 + _TOLERANCE)
+        while True:
+            heavy, light, top, bottom = base, base, -1.0, np.inf
             for each in range(base, base + ranks):
-                heavy = each if loads[each] > loads[heavy] else heavy
-                light = each if loads[each] < loads[light] else light
-                total += loads[each]
+                heavy, top = (each, loads[each]) if loads[each] > top else (heavy, top)
+                light, bottom = (each, loads[each]) if loads[each] < bottom else (light, bottom)
             spent += 1 + ranks // 4
-            if loads[heavy] <= (goal if goal else total / ranks * (1 + _TOLERANCE)):
+            if top <= enough or spent >= effort:
                 break
             given = taken = _END
             for _ in range(1 + ranks):  # the lightest bin, then each in turn
-                half_gap = (loads[heavy] - loads[light]) / 2
-                if half_gap > loads[heavy] * 1e-9:
+                half_gap = (top - loads[light]) / 2
+                if half_gap > top * 1e-9:
                     limits = (-room[heavy], room[light], -places[heavy], places[light])
                     given, taken, comparisons = _best_swap(
                         first[heavy], first[light], after, costs, sizes, counts, half_gap, limits
@@ -81,6 +84,8 @@ def level(
                     room[target] -= sizes[item]
                     places[source] += counts[item]
                     places[target] -= counts[item]
+        lock_step += top
+    return lock_step
 
 
 @kernel_helper

@@ -40,7 +40,8 @@ class MicroBatch:
         if not self.packed:
             return np.arange(0, len(self.lengths) * self.width, self.width)
         room = aligned(self.layout, self.lengths)
-        return room.cumsum() - room
+        ends: Ints = room.cumsum()
+        return ends - room
 
     @property
     def boundaries(self) -> NDArray[np.int32]:

@@ -62,7 +62,11 @@ class _Packer:
     def even(self, slots: int) -> Ints | None:
         """Deal the items to all the bins, by cost or else by size, if they fit that way."""
         bins = self._dealt(slots, self.costs, self.capacity)
-        return self._dealt(slots, self._sizes_as_costs(), self.capacity) if bins is None else bins
+        return (
+            self._dealt(slots, self.sizes.astype(np.float64), self.capacity)
+            if bins is None
+            else bins
+        )
 
     def tight(self, bound: int) -> tuple[Ints, int]:
         """Pack the items into the fewest slots that can be found."""
@@ -97,7 +101,7 @@ class _Packer:
         # With a few short samples a bin, only exact sums are even, and swaps do not find those.
         share = max(-(-int(self.sizes.sum()) // (slots * self.ranks)), int(self.sizes[0]))
         for capacity in (share, share + 1 + share // 200):
-            exact = self._filled_within(slots, min(capacity, self.capacity), _RETRIES)
+            exact = self._filled_within(slots, min(capacity, self.capacity), _RETRIES // 5)
             if exact is not None:
                 yield self._without_empty_bins(exact, slots)
                 break
@@ -106,17 +110,21 @@ class _Packer:
         """Form slots from bins of like load and even each out. Return the lock-step time too."""
         ranks = self.ranks
         if slots > 1:
-            bins = heaviest_first(bins, np.bincount(bins, self.costs, slots * ranks))
-        level(bins, slots, *self.problem, ranks, 0.0, self.effort // slots)
-        loads = np.bincount(bins, self.costs, slots * ranks)
-        if self.layout.widths:
+            bins = heaviest_first(bins, self._loads(bins, slots))
+        time = level(bins, slots, *self.problem, ranks, 0.0, self.effort // slots)
+        if self.layout.widths:  # the padding up to a fixed width takes time too
             tokens = np.bincount(bins, self.sizes, slots * ranks).astype(np.int64)
-            loads += cost_of(self.layout, width_for(self.layout, tokens) - tokens)
-        return heaviest_first(bins, loads), float(np.sort(loads)[::-ranks].sum())
+            loads = cost_of(self.layout, width_for(self.layout, tokens) - tokens)
+            loads += self._loads(bins, slots)
+            time = float(loads.reshape(slots, ranks).max(axis=1).sum())
+        return bins, time
+
+    def _loads(self, bins: Ints, slots: int) -> Floats:
+        return np.asarray(np.bincount(bins, self.costs, slots * self.ranks), np.float64)
 
     def _redealt(self, bins: Ints, slots: int) -> Ints:
         """Form slots from bins of like load, and deal each slot afresh if that is better."""
-        loads = np.bincount(bins, self.costs, slots * self.ranks)
+        loads = self._loads(bins, slots)
         bins = heaviest_first(bins, loads)
         slot_of = bins // self.ranks
         by_slot = stable_order(slot_of, slots)
@@ -125,7 +133,9 @@ class _Packer:
         return bins
 
     def _without_empty_bins(self, bins: Ints, slots: int) -> Ints:
-        """Give each empty bin one of the smallest items that do not have a bin to themselves."""
+        """For a pipeline, give each empty bin one of the smallest items that share a bin."""
+        if self.layout.count_multiple == 1:
+            return bins
         empty = np.flatnonzero(np.bincount(bins, minlength=slots * self.ranks) == 0)
         if len(empty):
             order = stable_order(bins, slots * self.ranks)
@@ -144,9 +154,6 @@ class _Packer:
         bins, needed = self._filled(capacity, retries)
         return bins if needed <= slots else None
 
-    def _sizes_as_costs(self) -> Floats:
-        return np.maximum(self.sizes, 1e-6)  # so that empty samples are spread too
-
     def _dealt(self, slots: int, costs: Floats, capacity: int) -> Ints | None:
         bins = np.empty(len(costs), np.int64)
         one_slot = (np.arange(len(bins)), np.array([0, len(bins)]), np.array([np.inf]))
@@ -155,7 +162,7 @@ class _Packer:
 
     def _squeezed(self, slots: int) -> Ints | None:
         """Let the bins overflow, and level their sizes until they no longer do."""
-        loads = self._sizes_as_costs()
+        loads = self.sizes.astype(np.float64)
         if (bins := self._dealt(slots, loads, UNLIMITED)) is None:
             return None
         limits = (UNLIMITED, self.most, slots * self.ranks)

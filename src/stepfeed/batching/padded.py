@@ -33,13 +33,14 @@ def _plan_runs(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
     fewest = count_runs(reach)
     slots = slots_for(fewest, layout, ranks)
     if layout.widths:  # a shape costs the same however few rows are used, so fill the wide ones
-        cuts = cut(rows, np.full(slots, np.inf), ranks)
+        cuts = cut(rows, np.full(slots, np.inf), ranks, ranks)
     elif ranks == 1 and slots == fewest:
         cuts = compiled_cheapest_cuts()(reach, rows.before, rows.costs)
     else:
-        ceilings = best_ceilings(rows, reach, slots, ranks)
-        cuts = cut(rows, ceilings, ranks)
-        if slots > 1 and ranks > 1 and slots * ranks < len(reach):
+        reserve = ranks if layout.count_multiple > 1 else 0  # a pipeline wants no idle slot
+        ceilings = best_ceilings(rows, reach, slots, ranks, reserve)
+        cuts = cut(rows, ceilings, ranks, reserve)
+        if slots > 1 and ranks > 1:
             woven = min(slots, _WOVEN_SLOTS)
             weave(rows, cuts[: woven * ranks + 1], ceilings[:woven], ranks, _DRAWS)
 

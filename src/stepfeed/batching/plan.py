@@ -10,9 +10,9 @@ import numpy as np
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.assign import Assignment, assign, slots_bound
 from stepfeed.batching.checks import check_count, number_groups, whole_number, whole_numbers
-from stepfeed.batching.items import stable_order
 from stepfeed.batching.layout import Layout, aligned, cost_of, most_rows, width_for
 from stepfeed.batching.micro_batch import MicroBatch
+from stepfeed.batching.seats import seat
 from stepfeed.batching.weights import loss_weights
 from stepfeed.errors import DataError, SettingError
 
@@ -42,10 +42,9 @@ class Plan:
         self.lengths = lengths
         self.targets = targets
         self.weights = weights
-        # Micro-batches are numbered rank by rank, and `_order` lists their samples end to end.
-        self._order = stable_order(assignment.places, self.slots * dp_size)
-        self._counts = np.bincount(assignment.places, minlength=self.slots * dp_size)
-        self._stops = self._counts.cumsum()
+        self._order, self._edges, self._rooms = seat(
+            assignment.bins, aligned(layout, lengths), layout.packed, dp_size, self.slots
+        )
 
     def __len__(self) -> int:
         return self.dp_size
@@ -66,66 +65,52 @@ class Plan:
         slots, layout = self.slots, self.layout
         if slots == 0:
             return [[] for _ in range(first_rank, stop_rank)]
-        own = slice(first_rank * slots, stop_rank * slots)
-        base = self._stops[own.start - 1] if first_rank else 0
-        chosen = self._order[base : self._stops[own.stop - 1]]
+        first, stop = first_rank * slots, stop_rank * slots
+        edges = self._edges[first : stop + 1]
+        chosen = self._order[edges[0] : edges[-1]]
         indices, weights, lengths = self.indices[chosen], self.weights[chosen], self.lengths[chosen]
-        stops, (all_rows, widths) = (self._stops[own] - base).tolist(), self._shapes
+        all_rows, widths = self._shapes(first, stop)
+        ends = (edges[1:] - edges[0]).tolist()
         made, start = [], 0
-        for stop, rows, width in zip(
-            stops, all_rows[own].tolist(), widths[own].tolist(), strict=True
-        ):
-            members = mine = indices[start:stop]
-            sizes = lengths[start:stop]
-            if start == stop:
-                members, sizes = (
-                    self.indices[self._filler_sample],
-                    self.lengths[self._filler_sample],
-                )
-            made.append(
-                MicroBatch(mine, weights[start:stop], rows, width, False, members, sizes, layout)
-            )
-            start = stop
+        for end, rows, width in zip(ends, all_rows.tolist(), widths.tolist(), strict=True):
+            own = slice(start, end)
+            members = mine = indices[own]
+            sizes = lengths[own]
+            if start == end:
+                members, sizes = self.indices[self._filler], self.lengths[self._filler]
+            made.append(MicroBatch(mine, weights[own], rows, width, False, members, sizes, layout))
+            start = end
         for micro in made[slots - 1 :: slots]:
             micro.last = True
-        return [made[first : first + slots] for first in range(0, len(made), slots)]
+        return [made[start : start + slots] for start in range(0, len(made), slots)]
 
     @cached_property
-    def _filler_sample(self) -> Ints:
+    def _filler(self) -> Ints:
         """The shortest sample with two tokens or more, as a shifted loss needs; or the longest."""
         lengths = self.lengths
         usable = np.flatnonzero(lengths >= min(2, lengths.max()))
-        return usable[lengths[usable].argmin(keepdims=True)]
+        return np.array([usable[lengths[usable].argmin()]])
 
-    def _reduce(self, function: np.ufunc, values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-        """Reduce the samples' values over the members of each micro-batch."""
-        real = self._counts > 0
-        reduced = function.reduceat(values[self._order], (self._stops - self._counts)[real])
-        if len(reduced) == len(real):
-            return reduced
-        with_fillers = values[self._filler_sample].repeat(len(real))
-        with_fillers[real] = reduced
-        return with_fillers
-
-    @cached_property
-    def _shapes(self) -> tuple[Ints, Ints]:
-        """The rows and the width of each micro-batch."""
-        layout = self.layout
+    def _shapes(self, first: int, stop: int) -> tuple[Ints, Ints]:
+        """Return the rows and the width of these micro-batches."""
+        layout, rooms = self.layout, self._rooms[first:stop]
+        counts = self._edges[first + 1 : stop + 1] - self._edges[first:stop]
+        if np.count_nonzero(counts) < len(counts):
+            rooms = np.where(counts, rooms, aligned(layout, self.lengths[self._filler]))
+        widths = width_for(layout, rooms)
         if layout.packed:
-            widths = width_for(layout, self._reduce(np.add, aligned(layout, self.lengths)))
             return np.ones(len(widths), np.int64), widths
-        widths = width_for(layout, self._reduce(np.maximum, self.lengths))
-        return most_rows(layout, widths) if layout.widths else np.maximum(self._counts, 1), widths
+        return most_rows(layout, widths) if layout.widths else np.maximum(counts, 1), widths
 
     @cached_property
     def metrics(self) -> dict[str, float]:
         """Flat numbers for any logger. The docs define each."""
-        layout, lengths = self.layout, self.lengths
-        rows, widths = self._shapes
-        if layout.packed:
-            room = aligned(layout, lengths)
-            tails = widths - self._reduce(np.add, room)
-            costs = self._reduce(np.add, cost_of(layout, room)) + cost_of(layout, tails)
+        layout, lengths, counts = self.layout, self.lengths, np.diff(self._edges)
+        rows, widths = self._shapes(0, len(counts))
+        if layout.packed:  # padding, and so a filler, costs what a sample of its length would
+            numbers = np.arange(len(counts)).repeat(counts)
+            own = cost_of(layout, aligned(layout, lengths[self._order]))
+            costs = np.bincount(numbers, own, len(counts)) + cost_of(layout, widths - self._rooms)
         else:
             costs = rows * cost_of(layout, widths)
         lock_step = float(costs.reshape(self.dp_size, self.slots).max(axis=0).sum())
@@ -139,7 +124,7 @@ class Plan:
             "padding": 1 - tokens / padded_tokens if padded_tokens else 0.0,
             "slots": self.slots,
             "slots_bound": slots_bound(lengths, layout, self.dp_size),
-            "fillers": int((self._counts == 0).sum()),
+            "fillers": int((counts == 0).sum()),
             "balance": float(costs.sum()) / self.dp_size / lock_step if lock_step else 1.0,
             "lock_step_ratio": lock_step / least if least else 1.0,
         }
@@ -219,7 +204,7 @@ def checked_samples(lengths: Any, targets: Any, layout: Layout) -> tuple[Ints, I
     if not isinstance(layout, Layout):
         raise SettingError(f"layout must be a Layout, such as Layout(8192), not {layout!r}")
     lengths = whole_numbers("lengths", lengths)
-    if len(lengths) and int(lengths.max()) > layout.longest:
+    if len(lengths) and lengths.item(lengths.argmax()) > layout.longest:
         culprit = int(lengths.argmax())
         limit, fix = f"max_tokens {layout.max_tokens:,}", "raise max_tokens"
         if layout.widths:

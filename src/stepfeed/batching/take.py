@@ -138,7 +138,7 @@ def _take_field(
     if isinstance(value, Mapping):
         if words is None and not hasattr(value, "batch_size"):
             if any(
-                arrays.is_array(part) and _rows(part) == tokens.samples for part in value.values()
+                arrays.is_array(part) and len(part) == tokens.samples for part in value.values()
             ):
                 raise DataError(
                     f"field {name!r} is a dict of arrays that may be per sample: pass "
@@ -154,7 +154,7 @@ def _take_field(
             check_axes(name, (len(value),), axes, tokens.samples, tokens.width or 0)
         if len(value) == tokens.samples:
             return [value[member] for member in micro.members.tolist()]
-    if not arrays.is_array(value) or value.ndim == 0:
+    if not arrays.is_array(value):
         return _copied(value)
 
     value = value if arrays.is_tensor(value) else np.asarray(value)
@@ -207,10 +207,6 @@ def _check_that_positions_restart(positions: Any, micro: MicroBatch) -> None:
                 "position_ids run on from one packed sample into the next, so a model would join "
                 "them: count from 0 at each sample's first real token, or leave the field out"
             )
-
-
-def _rows(value: Array) -> int | None:
-    return len(value) if value.ndim else None
 
 
 def _copied(value: Any) -> Any:

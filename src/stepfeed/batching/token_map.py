@@ -82,7 +82,7 @@ def _measure(
     fields: Mapping[str, Any], mask: str, axes: Mapping[str, str]
 ) -> tuple[Any, int, int | None]:
     """Return an array of the batch, and the batch's number of samples and width."""
-    if arrays.is_array(given := fields.get(mask)) and given.ndim != 2:  # type: ignore[union-attr]
+    if arrays.is_array(fields.get(mask)) and fields[mask].ndim != 2:
         shape = tuple(fields[mask].shape)
         raise DataError(f"{mask!r} must have shape (samples, width), not {shape}: pass mask=")
     for name in (mask, "input_ids"):
@@ -98,7 +98,7 @@ def _measure(
             counts.add(value.shape[sample])
             if token is not None:
                 per_token.append((value, value.shape[sample], value.shape[token]))
-        elif isinstance(value, list | tuple) or (arrays.is_array(value) and value.ndim):
+        elif isinstance(value, list | tuple) or arrays.is_array(value):
             counts.add(len(value))
     if per_token:
         return max(per_token, key=lambda found: found[2])

@@ -116,7 +116,7 @@ class _Rollout:
     def slices_of_one_plan(self, key: int | None) -> Iterator[Plan]:
         order, each = _order(len(self.lengths), key), self.layout.count_multiple
         whole = assign(self.lengths[order], self.layout, self.dp_size)
-        ranks, slots = np.divmod(whole.places[order.argsort()], max(whole.slots, 1))
+        slots, turns = np.divmod(whole.bins[order.argsort()], self.dp_size)
         slots = _order(int(slots.max(initial=0)) + 1, key)[slots]  # they came sorted by cost
         updates = slots // each
         by_update = updates.argsort(kind="stable")
@@ -124,7 +124,8 @@ class _Rollout:
         for update in range(len(edges) - 1):
             rows = by_update[edges[update] : edges[update + 1]].copy()
             if len(rows):
-                yield self._plan(rows, Assignment(ranks[rows] * each + slots[rows] % each, each))
+                bins = slots[rows] % each * self.dp_size + turns[rows]
+                yield self._plan(rows, Assignment(bins, each))
 
     def groups_that_fit(self, key: int | None) -> Iterator[Plan]:
         rows, edges = self._rows_by_group(key)

@@ -19,5 +19,7 @@ def loss_weights(targets: Ints, loss_per: str) -> Floats:
         return np.full(len(targets), 1 / total if total else 0.0)
     if loss_per == "sample":
         shares = targets * float(np.count_nonzero(targets))
-        return np.divide(1, shares, out=np.zeros(len(targets)), where=targets > 0)
+        weights = np.zeros(len(targets))
+        np.divide(1, shares, out=weights, where=targets > 0)
+        return weights
     raise SettingError(f"loss_per cannot be {loss_per!r}: {suggest(loss_per, ['token', 'sample'])}")

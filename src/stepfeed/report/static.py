@@ -18,7 +18,5 @@ def static_plan(sizes: Ints, longest: int, layout: Layout, dp_size: int) -> Plan
     rows = min(rows, layout.max_samples or rows, -(-count // dp_size))
     padded = Layout(layout.max_tokens, quadratic_cost=layout.quadratic_cost)
     indices = np.arange(count)
-    slot, rank = np.divmod(indices // rows, dp_size)
-    slots = int(slot[-1]) + 1
-    places = Assignment(rank * slots + slot, slots)
-    return Plan(padded, dp_size, indices, sizes, sizes, np.zeros(count), places)
+    assignment = Assignment(indices // rows, slots=-(-count // (rows * dp_size)))
+    return Plan(padded, dp_size, indices, sizes, sizes, np.zeros(count), assignment)
