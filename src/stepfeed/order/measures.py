@@ -40,7 +40,8 @@ class Measure:
         if self._source.cutting.oversize not in ("split", "truncate"):
             return values
         sizes = self._source.sizes[rows]  # a piece has its part of its row's measure
-        return values * np.where(stops - starts < sizes, (stops - starts) / np.maximum(sizes, 1), 1)
+        parts = (stops - starts) / np.maximum(sizes, 1)
+        return np.where(stops - starts < sizes, values * parts, values)
 
     def whole(self, table: Ints, position: int, scale: int) -> Ints:
         """Return the measures of the samples from `position` on, in units of 10^-scale."""
@@ -50,8 +51,8 @@ class Measure:
         # Rounding at random keeps many small errors from adding up.
         counters = np.arange(position, position + len(values), dtype=np.uint64)
         chance = (random_word(np.uint64(0), counters) >> np.uint64(44)) / 2**20
-        scaled: NDArray[Any] = values.astype(np.float64) * unit_count(scale) + chance
-        return np.minimum(scaled, 2.0**61).astype(np.int64)
+        scaled = values.astype(np.float64) * unit_count(scale) + chance
+        return np.array(np.minimum(scaled, 2.0**61), np.int64)
 
     def total(self) -> float | None:
         """Return the measure of one epoch, or None if the store still grows."""

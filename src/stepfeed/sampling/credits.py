@@ -97,7 +97,7 @@ def round_weights(weights: Floats) -> Ints:
         return np.zeros(len(weights), np.int64)
     relative = weights / weights.max()
     exact = relative / math.fsum(relative.tolist()) * TOTAL_WEIGHT
-    whole = np.maximum(exact.astype(np.int64), live)
+    whole: Ints = np.maximum(exact.astype(np.int64), live)
     missing = TOTAL_WEIGHT - int(whole.sum())
     if missing > 0:
         whole[np.argsort(np.where(live, whole - exact, 2), kind="stable")[:missing]] += 1

@@ -58,7 +58,7 @@ def growing_window(
         "exponent": positive("exponent", exponent, 1),
         "scale": positive("scale", minimum if scale is None else scale),
     }
-    window = partial(_growing_window, *(Decimal(str(value)) for value in settings.values()))
+    window = partial(_growing_window, **{k: Decimal(str(value)) for k, value in settings.items()})
     return Schedule(as_schedule(window).curve, describe("growing_window", **settings))
 
 
@@ -72,12 +72,13 @@ def _step(key: object) -> int:
 def _piecewise(knots: Floats, values: Floats, slopes: Floats, steps: Floats) -> Floats:
     steps = np.maximum(steps, knots[0])
     piece = np.searchsorted(knots, steps, side="right") - 1
-    return values[piece] + slopes[piece] * (steps - knots[piece])
+    found: Floats = values[piece] + slopes[piece] * (steps - knots[piece])
+    return found
 
 
 def _growing_window(
-    minimum: Decimal, growth: Decimal, exponent: Decimal, scale: Decimal, episodes: int
+    episodes: int, minimum: Decimal, growth: Decimal, exponent: Decimal, scale: Decimal
 ) -> int:
     with localcontext(Context(prec=28)):  # unlike the platform's pow, the same everywhere
-        stretch = (max(episodes - minimum, 0) + scale) / scale
+        stretch = (max(episodes - minimum, Decimal(0)) + scale) / scale
         return int(round(minimum + growth * scale * (stretch**exponent - 1) / exponent, 9))
