@@ -1,0 +1,74 @@
+"""Each page's code runs, from top to bottom, in an empty folder.
+
+That is: `python` blocks, `$ ` lines of `console` blocks, and set-up hidden in `<!-- python -->`.
+A `yaml` block that starts with a file's name is saved under it.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stepfeed as sf
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(?:```|<!-- )(python|yaml|console)\n(.*?)^(?:```|-->)", re.M | re.S)
+
+
+def script_of(page):
+    lines = []
+    for kind, text in BLOCK.findall(page.read_text()):
+        if kind == "python":
+            lines.append(text)
+        elif kind == "yaml" and (name := re.match(r"# ([\w.]+\.yaml)", text)):
+            lines.append(f"__import__('pathlib').Path({name[1]!r}).write_text({text!r})")
+        elif kind == "console":
+            commands = re.findall(r"^\$ (.*)", text, re.M)
+            lines += [f"__import__('subprocess').check_call({c!r}, shell=True)" for c in commands]
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(script_of(page))
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        [sys.executable, "page.py"],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
+    ] == []
+
+
+def test_every_public_name_and_recipe_key_is_in_the_manual():
+    interface, recipe = (
+        (ROOT / "docs" / name).read_text() for name in ("interface.md", "recipe.md")
+    )
+    assert [name for name in sf.__all__ + sf.schedules.__all__ if f"`{name}" not in interface] == []
+    keys = [
+        key for kind in (sf.Recipe, sf.Source, sf.Blend, sf.Window) for key in kind.model_fields
+    ]
+    assert [key for key in keys if f"`{key}`" not in recipe] == []
