@@ -222,6 +222,7 @@ UNREADABLE = {
     "deep.json": ("[" * 100_000, "nests deeper than the limit"),
     "open.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is not closed"),
     "twice.csv": ("text,text\na,b\n", "two columns are named 'text'"),
+    "latin.csv": (b"Gr\xf6\xdfe,text\n1,a\n", "line 1: the byte 0xF6 is not UTF-8"),
     "odd.txt": ("text".encode("utf-16") + b"!", "begins as UTF-16"),
     "a.xlsx": (workbook(), "is a zip archive or a workbook"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

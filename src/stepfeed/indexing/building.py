@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from stepfeed.errors import StepfeedError, StoreError
+from stepfeed.errors import StoreError
 from stepfeed.indexing.cache import digest
 from stepfeed.indexing.catalog import Catalog, Entry
 from stepfeed.indexing.formats.blocks import BLOCK_BYTES, Block
@@ -39,7 +39,7 @@ def split(
     first, shape = [], None
     for block in islice(blocks, _BLOCKS_TO_LOOK_AT):
         first.append(block)
-        if batch := next((batch for batch in block.read() if len(batch.places)), None):
+        if batch := next((batch for batch in block.read() if batch.places), None):
             shape = shape_of(name, batch, settings)
             break
 
@@ -73,8 +73,7 @@ def build(
             "cannot be written: set `cache` to a folder that can, or run `stepfeed index` there"
         )
     with ExitStack() as stack:
-        stack.enter_context(_explaining_disks(settings))
-        advance = stack.enter_context(progress_bar(settings.source, size))
+        advance = stack.enter_context(progress_bar(f"indexing {settings.source!r}", size))
         for folder in (catalog.scratch, catalog.cache / "shards"):
             folder.mkdir(parents=True, exist_ok=True)
         if settings.tokenizer is not None:
@@ -93,12 +92,13 @@ def build(
             carrying = sum(held > 0 for *_, held in pending) if pending[-1][2] else 0
             return len(pending) > _MOST_PENDING or carrying > most_carrying
 
-        most_carrying = 2 * usable_cores() if executor is None else _CARRYING_FOR_A_CLUSTER
+        cores = usable_cores()
+        most_carrying = 2 * cores if executor is None else _CARRYING_FOR_A_CLUSTER
         work = 0
         for task in tasks:
             work += max(task.size, task.held)
-            if executor is None and max(size or 0, work) > WORTH_PROCESSES and usable_cores() > 1:
-                executor = stack.enter_context(ProcessPool(usable_cores()))
+            if executor is None and max(size or 0, work) > WORTH_PROCESSES and cores > 1:
+                executor = stack.enter_context(ProcessPool(cores))
             future: Future[Entry] = Future()
             if found := catalog.check(task.key):
                 future.set_result(found[0])
@@ -111,16 +111,3 @@ def build(
                 yield finish_oldest()
         while pending:
             yield finish_oldest()
-
-
-@contextmanager
-def _explaining_disks(settings: IndexSettings) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if isinstance(error, StepfeedError):
-            raise
-        raise StoreError(
-            f"indexing source {settings.source!r} into {str(settings.cache)!r} failed ({error}): "
-            "see that it has room and that every worker can reach it, or set `cache`"
-        ) from error

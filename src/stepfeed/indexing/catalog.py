@@ -10,17 +10,18 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from stepfeed.errors import StoreError
+from stepfeed.errors import StepfeedError, StoreError
 from stepfeed.indexing.cache import digest
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.stamps import Digests, stamp_of, write_whole
 
 FORMAT = 1
 
+_SECONDS_BEFORE_SAYING_SO = 2
 _log = logging.getLogger("stepfeed")
 
 
@@ -96,26 +97,36 @@ class Catalog:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Wait for whoever else is indexing this source, for as long as that takes."""
+        """Be the only process that works on this source's index."""
+        try:
+            with ExitStack() as stack:
+                if self.writable:
+                    stack.enter_context(self._lock())
+                    stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+                    self.digests = Digests(self.cache, self._key, True)  # as the last one left it
+                    stack.callback(self.digests.save)
+                if self._settings.verify:
+                    self.digests.forget()
+                yield
+        except OSError as error:
+            if isinstance(error, StepfeedError):
+                raise
+            raise StoreError(
+                f"indexing source {self._settings.source!r} into {str(self.cache)!r} failed "
+                f"({error}): see that it has room and that every worker can write to it, or set "
+                "`cache`"
+            ) from error
+
+    def _lock(self) -> AbstractContextManager[object]:
+        """There is no time limit: the lock is freed when its holder is done, or dead."""
         from filelock import FileLock, Timeout
 
-        with ExitStack() as stack:
-            if self.writable:
-                lock = FileLock(self.scratch.with_suffix(".lock"))
-                try:
-                    stack.enter_context(lock.acquire(timeout=2))
-                except Timeout:
-                    source = self._settings.source
-                    _log.warning("stepfeed: waiting for another process to index %r", source)
-                    stack.enter_context(lock.acquire())
-                stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-                self.digests = Digests(
-                    self.cache, self._key, self.writable
-                )  # with the other's work
-                stack.callback(self.digests.save)
-            if self._settings.verify:
-                self.digests.forget()
-            yield
+        lock = FileLock(self.scratch.with_suffix(".lock"))
+        try:
+            return lock.acquire(timeout=_SECONDS_BEFORE_SAYING_SO)
+        except Timeout:
+            _log.warning("stepfeed: waiting for another process to index %r", self._settings.source)
+            return lock.acquire()
 
     def _read(self, key: str) -> list[Entry] | None:
         path = self.cache / "shards" / f"{key}.json"

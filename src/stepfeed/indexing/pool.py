@@ -10,12 +10,14 @@ import queue
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from stepfeed.errors import WorkerError
+from stepfeed.errors import StepfeedError, WorkerError
 
 _START = "import sys; sys.path[:] = sys.argv[1:]; import stepfeed.indexing.pool as p; p.serve()"
 _ENVIRONMENT = {
@@ -32,7 +34,11 @@ _ENVIRONMENT = {
 
 def usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container may see many more cores than it can use
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores
 
 
 class ProcessPool(ThreadPoolExecutor):
@@ -106,8 +112,9 @@ def serve() -> None:
     while True:
         function, args, kwargs = calls.get()
         try:
-            answer = function(*args, **kwargs), None
+            answers.write(pickle.dumps((function(*args, **kwargs), None)))
         except Exception as error:
-            answer = None, error
-        pickle.dump(answer, answers)
+            if not isinstance(error, StepfeedError):
+                error.add_note(traceback.format_exc())
+            answers.write(pickle.dumps((None, error)))
         answers.flush()

@@ -11,9 +11,9 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 @contextmanager
-def progress_bar(source: str, size: int | None) -> Iterator[Callable[[int], None]]:
+def progress_bar(label: str, size: int | None) -> Iterator[Callable[[int], None]]:
     if not (sys.stderr and sys.stderr.isatty()):
-        yield _progress_lines(source, size)
+        yield _progress_lines(label, size)
         return
     from rich import progress
     from rich.console import Console
@@ -27,12 +27,12 @@ def progress_bar(source: str, size: int | None) -> Iterator[Callable[[int], None
         console=Console(stderr=True),
         redirect_stdout=False,
     ) as bar:
-        job = bar.add_task(f"indexing {source!r}", total=size)
+        job = bar.add_task(label, total=size)
         yield partial(bar.advance, job)
         bar.update(job, completed=size)
 
 
-def _progress_lines(source: str, size: int | None) -> Callable[[int], None]:
+def _progress_lines(label: str, size: int | None) -> Callable[[int], None]:
     """A job's log gets a line now and then, in place of a bar."""
     done, last = 0, time.monotonic()
 
@@ -42,6 +42,6 @@ def _progress_lines(source: str, size: int | None) -> Callable[[int], None]:
         if time.monotonic() - last > _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             share = f"{min(done / size, 1):.0%}" if size else f"{done / 1e6:,.0f} MB"
-            logging.getLogger("stepfeed").warning("stepfeed: indexing %r: %s", source, share)
+            logging.getLogger("stepfeed").warning("stepfeed: %s: %s", label, share)
 
     return advance

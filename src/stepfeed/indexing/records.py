@@ -17,10 +17,10 @@ from stepfeed.indexing.shapes import (
     PER_TOKEN_FIELDS,
     BadRecordError,
     Shape,
-    columns_for,
     find_field,
     lacks,
     match_name,
+    table_records,
 )
 from stepfeed.indexing.tokenizer import Tokenizer
 
@@ -44,8 +44,7 @@ def encode_records(records: Any, shape: Shape, tokenizer: Tokenizer | None) -> E
     if hasattr(records, "to_pylist"):
         if shape.kind == "tokens" and (encoded := _plain_token_columns(records, shape.names[0])):
             return encoded
-        columns = columns_for([*shape.names, *LIST_FIELDS], records.column_names)
-        records = records.select(columns).to_pylist()
+        records = table_records(records, [*shape.names, *LIST_FIELDS])
     bad: dict[int, str] = {}
 
     def each(function: Callable[[Any], Any]) -> dict[int, Any]:

@@ -109,6 +109,12 @@ def columns_for(names: Iterable[str], columns: Sequence[str]) -> list[str]:
     return [column for column in columns if str(column).strip().casefold() in roots]
 
 
+def table_records(table: Any, names: Iterable[str]) -> list[Any]:
+    """Return the rows of an Arrow table as dicts, with only what these fields need."""
+    rows: list[Any] = table.select(columns_for(names, table.column_names)).to_pylist()
+    return rows
+
+
 def needed_columns(columns: Sequence[str], settings: IndexSettings) -> list[str]:
     """Return the columns of a table that are worth reading: all, if in doubt."""
     wanted = [name for names in wanted_fields(settings) for name in names]

@@ -6,15 +6,17 @@ import time
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
 from stepfeed.errors import StoreError
+from stepfeed.indexing.progress import progress_bar
 
 _JOBS = 256
+_WORTH_A_BAR = 4 << 30
 
 
 class Stamp(NamedTuple):
@@ -59,15 +61,20 @@ class Digests:
         digests = [self.recall(*file) or "" for file in zip(paths, stamps, strict=True)]
         unknown = [number for number, digest in enumerate(digests) if not digest]
         shares = [unknown[first::_JOBS] for first in range(min(len(unknown), _JOBS))]
-        began = time.time_ns()
-        with ThreadPoolExecutor() as threads:
-            submit = (executor or threads).submit
+        size, began = sum(stamps[number].size for number in unknown), time.time_ns()
+        with ExitStack() as stack:
+            submit = (executor or stack.enter_context(ThreadPoolExecutor())).submit
             jobs = [submit(_digest_all, [paths[number] for number in share]) for share in shares]
+            stack.callback(lambda: [job.cancel() for job in jobs])
+            bar = progress_bar("checking files", size) if size > _WORTH_A_BAR else nullcontext()
+            advance = stack.enter_context(bar)
             for share, job in zip(shares, jobs, strict=True):
                 for number, digest in zip(share, job.result(), strict=True):
                     digests[number] = digest
                     if _has_settled(stamps[number], began):
                         self.remember(paths[number], stamps[number], digest)
+                    if advance:
+                        advance(stamps[number].size)
         return digests
 
     def remember(self, path: Path, stamp: Stamp, digest: str) -> None:

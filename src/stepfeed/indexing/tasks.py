@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._types import Floats
 from stepfeed.errors import DataError
 from stepfeed.indexing.catalog import Entry, shard_path, write_listing
 from stepfeed.indexing.formats.blocks import Batch, Block, where
@@ -19,11 +20,11 @@ from stepfeed.indexing.shapes import (
     MISSING,
     BadRecordError,
     Shape,
-    columns_for,
     find_field,
     find_shape,
     lacks,
     mixed_kinds,
+    table_records,
 )
 from stepfeed.indexing.stamps import Stamp, digest_file, stamp_of
 from stepfeed.indexing.tokenizer import load_tokenizer
@@ -84,12 +85,12 @@ class _Shard:
     def add_input(self, number: int, source: Input) -> None:
         shape, is_empty = source.shape, source.shape is None
         for batch in _batches(source):
-            if len(batch.places):
+            if batch.places:
                 shape = shape or shape_of(source.name, batch, self.settings)
                 self._add_batch(number, source.name, batch, shape)
             else:
                 self._refuse(source.name, batch.unit, batch.bad)
-            is_empty = is_empty and not (len(batch.places) or batch.bad)
+            is_empty = is_empty and not (batch.places or batch.bad)
         if is_empty:
             self._refuse(source.name, "", [(0, "the file has no records")])
         if source.stamp and stamp_of(Path(source.name))[:2] != source.stamp[:2]:
@@ -102,33 +103,21 @@ class _Shard:
         self.kinds.add(shape.kind == "record")
         if len(self.kinds) > 1:
             raise mixed_kinds(settings.source, where(name))
-        records, places, bad = batch.records, np.asarray(batch.places), list(batch.bad)
-
-        def keep(reasons: dict[int, str]) -> None:
-            nonlocal records, places, numbers
-            if reasons:
-                bad.extend((int(places[position]), why) for position, why in reasons.items())
-                kept = np.delete(np.arange(len(places)), list(reasons))
-                is_list = isinstance(records, list)
-                records = [records[k] for k in kept] if is_list else records.take(kept)
-                places, numbers = places[kept], {key: v[kept] for key, v in numbers.items()}
-
-        numbers, reasons = _find_numbers(records, settings.columns)
-        keep(reasons)
-        encoded = None
+        numbers, reasons = _find_numbers(batch.records, settings.columns)
+        batch, encoded = batch.without(reasons), None
         if shape.kind != "record":
             tokenizer = _load_once(settings.tokenizer) if shape.kind != "tokens" else None
-            encoded = encode_records(records, shape, tokenizer)
-            keep(encoded.bad)
-        self._refuse(name, batch.unit, bad)
-        if not len(places):
+            encoded = encode_records(batch.records, shape, tokenizer)
+            batch, numbers = batch.without(encoded.bad), np.delete(numbers, list(encoded.bad), 0)
+        self._refuse(name, batch.unit, batch.bad)
+        if not batch.places:
             return
-        writer.add_places(file, batch.unit, places)
-        writer.add_numbers(numbers)
+        writer.add_places(file, batch.unit, np.asarray(batch.places))
+        writer.add_numbers(dict(zip(settings.columns, numbers.T, strict=True)))
         if encoded:
             writer.add_tokens(encoded)
         if not encoded or settings.keep_text:
-            writer.add_records(records)
+            writer.add_records(batch.records)
 
     def _refuse(self, name: str, unit: str, bad: list[tuple[int, str]]) -> None:
         if bad and self.settings.bad_records == "error":
@@ -146,18 +135,19 @@ def _bad_record(name: str, unit: str, bad: list[tuple[int, str]], other_fix: str
     return DataError(f"{where(name, unit, place)}: {reason}: mend or remove it{other_fix}")
 
 
-def _find_numbers(records: Any, fields: Sequence[str]) -> tuple[dict[str, Any], dict[int, str]]:
-    """Return these fields of every record, and why some records have none."""
-    if fields and not isinstance(records, list):
-        records = records.select(columns_for(fields, records.column_names)).to_pylist()
-    numbers, reasons = {name: np.zeros(len(records)) for name in fields}, {}
-    for name, column in numbers.items():
-        for position, record in enumerate(records):
-            try:
-                column[position] = _number(record if isinstance(record, dict) else {}, name)
-            except BadRecordError as error:
-                reasons[position] = str(error)
-    return numbers, reasons
+def _find_numbers(records: Any, fields: Sequence[str]) -> tuple[Floats, dict[int, str]]:
+    """Return these fields of each record that has them all, and what is wrong with the others."""
+    if not fields:
+        return np.empty((len(records), 0)), {}
+    if not isinstance(records, list):
+        records = table_records(records, fields)
+    rows, reasons = [], {}
+    for position, record in enumerate(records):
+        try:
+            rows.append([_number(record if isinstance(record, dict) else {}, n) for n in fields])
+        except BadRecordError as error:
+            reasons[position] = str(error)
+    return np.reshape(rows, (-1, len(fields))), reasons
 
 
 def _number(record: dict[str, Any], name: str) -> float:

@@ -4,7 +4,7 @@ import mmap
 import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic_core import to_json
 
 from stepfeed._types import Floats, Ints
+from stepfeed.errors import DataError
 from stepfeed.indexing.formats.columnar import serialize
 from stepfeed.indexing.records import IGNORED, Encoded
 from stepfeed.stores import shard_format as names
@@ -30,7 +31,7 @@ class _Spool:
 
     def __init__(self, files: ExitStack, folder: Path) -> None:
         spool = partial(tempfile.SpooledTemporaryFile, _MOST_IN_MEMORY, dir=folder)
-        self._open = lambda: files.enter_context(spool())
+        self._open: Callable[[], Any] = lambda: files.enter_context(spool())
         self._file = self._open()
         self._dtype = _INTEGERS[0]
         self.length = 0
@@ -109,7 +110,7 @@ class ShardWriter:
 
     def add_records(self, records: Any) -> None:
         if not isinstance(records, pa.Table):
-            texts = [to_json(record, fallback=_plain) for record in records]
+            texts = [_as_json(record) for record in records]
             offsets = np.cumsum([0, *map(len, texts)], dtype=np.int64)
             buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(texts))]
             column = pa.Array.from_buffers(pa.large_binary(), len(texts), buffers)
@@ -152,6 +153,16 @@ def _arrow(values: NDArray[Any]) -> Any:
     """`pa.array` would import pandas, which takes each worker a second."""
     buffers = [None, pa.py_buffer(values)]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _as_json(record: Any) -> bytes:
+    try:
+        return to_json(record, fallback=_plain)
+    except ValueError as error:
+        raise DataError(
+            f"the record {record!a:.60} cannot be kept for the blend's function ({error}): blend "
+            "by a numeric field"
+        ) from error
 
 
 def _plain(value: Any) -> Any:

@@ -21,6 +21,18 @@ class Batch:
     unit: str = "line"  # what a place counts; "" for a whole file
     bad: list[tuple[int, str]] = field(default_factory=list)  # places that gave no record, and why
 
+    def without(self, reasons: dict[int, str]) -> "Batch":
+        """Return the batch with the records at these positions counted as bad."""
+        if not reasons:
+            return self
+        kept = [position for position in range(len(self.places)) if position not in reasons]
+        if isinstance(self.records, list):
+            records = [self.records[position] for position in kept]
+        else:
+            records = self.records.take(kept) if kept else self.records[:0]
+        bad = [(self.places[position], reason) for position, reason in reasons.items()]
+        return Batch(records, [self.places[k] for k in kept], self.unit, self.bad + bad)
+
 
 @dataclass(frozen=True)
 class Block:

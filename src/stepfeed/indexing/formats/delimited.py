@@ -117,11 +117,11 @@ def _decoded(text: bytes) -> str:
 
 def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int]]:
     names = [cell.strip().strip('"') for cell in header.cells]
+    place = where(stream.path, "line", header.line)
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise DataError(
-            f"{where(stream.path, 'line', header.line)}: two columns are named {twice[0]!r}: "
-            "rename one"
-        )
+        raise DataError(f"{place}: two columns are named {twice[0]!r}: rename one")
+    if error := _encoding_error("".join(names)):
+        raise DataError(f"{place}: {error}")
     lists = [name for name in names if name.casefold() in LIST_FIELDS]
     reader = header.reader(_body(stream, header))
     while True:
@@ -142,14 +142,19 @@ def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int
         is_blank = not text.strip(_BLANKS) and cells != [""]  # two quotes are a value
         is_header = cells == header.cells and len(cells) > 1  # as where files were joined
         if not (is_blank or is_header):
-            yield line, _record(names, lists, cells, text), len(text) + 16 * len(cells)
+            record = _encoding_error(text) or _record(names, lists, cells)
+            yield line, record, len(text) + 16 * len(cells)
 
 
-def _record(names: list[str], lists: list[str], cells: list[str], text: str) -> Any:
+def _encoding_error(text: str) -> BadRecordError | None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         return BadRecordError(not_utf8(error))
+    return None
+
+
+def _record(names: list[str], lists: list[str], cells: list[str]) -> Any:
     if len(cells) != len(names) and any(names[len(cells) :] or _filled(cells[len(names) :])):
         return BadRecordError(
             f"the row has {len(cells)} cells and the header has {len(names)} (a cell that holds "
