@@ -1,4 +1,4 @@
-"""The byte-level model and the recipes that the Accelerate, Lightning and multi-node examples share."""
+"""The model and recipes that the Accelerate, Lightning and multi-node examples share."""
 
 import sysconfig
 

@@ -3,6 +3,7 @@
 import csv
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
@@ -120,15 +121,23 @@ def test_other_precisions(tmp_path, precision, tolerance):
 
 
 def test_clipping_comes_after_a_gradient_scaler_is_undone(tmp_path):
+    class Descends(Module):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
     scaler = torch.amp.GradScaler("cpu", init_scale=256)
-    trainer = lightning_trainer(tmp_path, plugins=MixedPrecision("16-mixed", "cpu", scaler))
-    trainer.fit(trained := module())
-    assert toys.relative_error(toys.flat(trained.parameters()), static_run()[0]) < 1e-3
+    precision, trained = MixedPrecision("16-mixed", "cpu", scaler), module(Descends)
+    before = toys.flat(trained.parameters())
+    lightning_trainer(tmp_path, plugins=precision, max_steps=1).fit(trained)
+    moved = np.linalg.norm(toys.flat(trained.parameters()) - before)
+    assert moved == pytest.approx(rate(0) * MAX_NORM, rel=1e-3)
 
 
 def test_no_step_of_a_growing_log_is_taken_early(tmp_path):
-    trainer = lightning_trainer(tmp_path, max_steps=3)
-    trainer.fit(module(feed=growing_feed(tmp_path / "log")))
+    trained = module(feed=growing_feed(tmp_path / "log"))
+    with pytest.raises(sf.StepfeedError, match="give the recipe `steps`, or the trainer"):
+        lightning_trainer(tmp_path).fit(trained)
+    (trainer := lightning_trainer(tmp_path, max_steps=3)).fit(trained)
     assert trainer.global_step == 3
 
 

@@ -90,7 +90,7 @@ def test_a_finite_run_resumed_with_smaller_steps_runs_to_its_end(make):
 
 
 def test_a_growing_log_needs_max_steps_and_no_step_is_taken_early(make, tmp_path):
-    with pytest.raises(sf.StepfeedError, match="give the recipe `steps`, or the trainer"):
+    with pytest.raises(ValueError, match="max_steps has to be specified"):
         make(feed=growing_feed(tmp_path / "one")).train()
     assert make({"max_steps": 3}, growing_feed(tmp_path / "two")).train().global_step == 3
 

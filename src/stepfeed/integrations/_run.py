@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-import stepfeed as sf
 from stepfeed.errors import SettingError, StateError
+from stepfeed.feed.feed import Feed
+from stepfeed.feed.step import Step
 from stepfeed.torch.packing import check_packing
 from stepfeed.torch.ranks import unwrap
 from stepfeed.torch.segments import attend_per_segment, can_attend_per_segment
@@ -18,7 +19,7 @@ logger = logging.getLogger("stepfeed")
 class Run:
     """One pass over a feed, which ends after `max_steps` at the latest."""
 
-    def __init__(self, feed: sf.Feed, max_steps: int) -> None:
+    def __init__(self, feed: Feed, max_steps: int) -> None:
         """`max_steps` is the trainer's: negative if it was not given."""
         feed.seek(0)
         self.feed = feed
@@ -62,7 +63,7 @@ class Run:
             )
         return total if self._max_steps < 0 else self._max_steps
 
-    def __iter__(self) -> Iterator[sf.Step]:
+    def __iter__(self) -> Iterator[Step]:
         steps, total = iter(self.feed), len(self)
         while self.done < total and (step := next(steps, None)) is not None:
             if step.index != self.done:

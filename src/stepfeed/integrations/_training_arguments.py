@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-import stepfeed as sf
 from stepfeed.errors import SettingError
+from stepfeed.recipe.model import Recipe
 
 _STEP_SIZE = "the recipe's tokens_per_step or samples_per_step sizes a step"
 _LEFT_TO_THE_FEED = {
@@ -24,7 +24,7 @@ _LEARNING_RATE = ("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "
 _DEFAULTS = {field.name: field.default for field in fields(TrainingArguments)}
 
 
-def check_arguments(args: TrainingArguments, recipe: sf.Recipe) -> None:
+def check_arguments(args: TrainingArguments, recipe: Recipe) -> None:
     """Refuse, all at once, the arguments that cannot mean what they say."""
     reasons = dict(_LEFT_TO_THE_FEED)
     if recipe.lr is not None:

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.strategies.xla import XLAStrategy
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-import stepfeed as sf
 from stepfeed.errors import SettingError, StateError
+from stepfeed.feed.feed import Feed
+from stepfeed.feed.step import Step
 from stepfeed.integrations._run import Run, prepare_for_packing
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
 from stepfeed.torch.evaluation import rewound
@@ -43,16 +45,16 @@ class FeedModule(LightningModule):
     def __init__(
         self,
         model: nn.Module,
-        feed: sf.Feed,
+        feed: Feed,
         loss_fn: LossFunction = causal_lm_loss,
         *,
-        val_feed: sf.Feed | None = None,
+        val_feed: Feed | None = None,
         max_grad_norm: float | None = None,
         check_packing: bool = True,
         reset: Collection[str] = (),
     ) -> None:
         super().__init__()
-        if not isinstance(feed, sf.Feed) or not isinstance(val_feed, sf.Feed | None):
+        if not isinstance(feed, Feed) or not isinstance(val_feed, Feed | None):
             raise SettingError("feed and val_feed must be Feeds: make the data a recipe's source")
         self.automatic_optimization = False
         self.model = model
@@ -98,7 +100,7 @@ class FeedModule(LightningModule):
         self._prepare_layout(self.feed)
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
-        step: sf.Step = batch.step
+        step: Step = batch.step
         if step.index != self.global_step:
             raise StateError(
                 f"Lightning is at step {self.global_step:,}, and the feed at {step.index:,}: "
@@ -146,7 +148,7 @@ class FeedModule(LightningModule):
         """Lightning is already inside its wrapper's forward pass, so call the model itself."""
         return self._loss_fn(self.model, self.trainer.precision_plugin.convert_input(data))
 
-    def _prepare_layout(self, feed: sf.Feed) -> None:
+    def _prepare_layout(self, feed: Feed) -> None:
         if self._unchecked and feed.layout.packed:
             with self.trainer.precision_plugin.forward_context():
                 prepare_for_packing(self.model)

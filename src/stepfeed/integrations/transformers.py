@@ -12,8 +12,9 @@ from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput
 
-import stepfeed as sf
 from stepfeed.errors import SettingError, StateError
+from stepfeed.feed.feed import Feed
+from stepfeed.feed.step import Step
 from stepfeed.integrations._run import Run, prepare_for_packing
 from stepfeed.integrations._training_arguments import check_arguments, check_parallelism
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
@@ -54,7 +55,7 @@ class FeedTrainer(Trainer):
 
     def _validate_args(self) -> None:
         if self.train_dataset is not None:
-            if not isinstance(self.train_dataset, sf.Feed):
+            if not isinstance(self.train_dataset, Feed):
                 found = type(self.train_dataset).__name__
                 raise SettingError(
                     f"train_dataset must be a Feed, not {found}: make it a source of a Recipe"
@@ -70,7 +71,7 @@ class FeedTrainer(Trainer):
             )
         evaluated = self.eval_dataset
         parts = evaluated.values() if isinstance(evaluated, dict) else [evaluated]
-        if all(part is None or isinstance(part, sf.Feed) for part in parts):
+        if all(part is None or isinstance(part, Feed) for part in parts):
             if self._own_collator:
                 raise SettingError("data_collator is never called: give the Feed a `collate`")
             if self.compute_metrics is not None and evaluated is not None:
@@ -82,7 +83,7 @@ class FeedTrainer(Trainer):
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Place the feed first, as the length of an edited run depends on where it stands."""
-        if not isinstance(self.train_dataset, sf.Feed):
+        if not isinstance(self.train_dataset, Feed):
             raise SettingError("there is nothing to train on: pass a Feed as train_dataset")
         check_arguments(self.args, self.train_dataset.recipe)  # a search may have changed them
         self._run = Run(self.train_dataset, self.args.max_steps)
@@ -101,7 +102,7 @@ class FeedTrainer(Trainer):
         return 1, steps, 0, 0, 0, steps, steps
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)
+        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._prepare_layout(self._run.feed)
         return prepared
 
@@ -138,7 +139,7 @@ class FeedTrainer(Trainer):
         with self.compute_loss_context_manager():
             return self._loss_fn(model, data)
 
-    def _prepare_layout(self, feed: sf.Feed) -> None:
+    def _prepare_layout(self, feed: Feed) -> None:
         model: Any = self.model
         if self._check_packing and feed.layout.packed and self._checked_model is not model:
             with self.accelerator.autocast():
@@ -156,7 +157,7 @@ class FeedTrainer(Trainer):
         parameters = count(exclude_embeddings=True) if count else 0
         return int(6 * inputs.tokens * parameters // self.args.world_size)
 
-    def _track_num_input_tokens(self, inputs: sf.Step) -> None:
+    def _track_num_input_tokens(self, inputs: Step) -> None:
         if self.args.include_num_input_tokens_seen != "no":
             self.state.num_input_tokens_seen += inputs.tokens
 
@@ -171,10 +172,10 @@ class FeedTrainer(Trainer):
         known: Any = self.eval_dataset
         data = known[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
         data = known if data is None else data
-        return data if isinstance(data, sf.Feed) else super().get_eval_dataloader(eval_dataset)
+        return data if isinstance(data, Feed) else super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if isinstance(test_dataset, sf.Feed):
+        if isinstance(test_dataset, Feed):
             return test_dataset
         return super().get_test_dataloader(test_dataset)
 
@@ -186,11 +187,11 @@ class FeedTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        if not isinstance(dataloader, sf.Feed):
+        if not isinstance(dataloader, Feed):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        if hasattr(self.optimizer, "eval"):
+        if self.optimizer is not None and hasattr(self.optimizer, "eval"):
             self.optimizer.eval()  # for schedule-free optimizers
         self._prepare_layout(dataloader)
         model: Any = self.model_wrapped

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
-import stepfeed as sf
 from stepfeed._types import Floats
 from stepfeed.batching.checks import whole_numbers
 from stepfeed.batching.layout import Layout
+from stepfeed.batching.plan import plan_step
+from stepfeed.batching.take import take
 from stepfeed.collate.tokens import IGNORED
 from stepfeed.errors import SettingError
 from stepfeed.torch.losses import LossFunction, call_loss, causal_lm_loss
@@ -40,9 +41,9 @@ def calibrate(
 ) -> Layout:
     """Return `layout` with the model's own `quadratic_cost`, and packed if that is faster.
 
-    The model takes token ids and returns logits; one that leaks is never packed. This takes about as long as six
-    steps and twelve micro-batches, and leaves gradients, buffers and random state as they were.
-    Every data-parallel rank calls it, and gets the same layout.
+    The model takes token ids and returns logits; one that leaks is never packed. This takes
+    about as long as six steps and twelve micro-batches, and leaves gradients, buffers and random
+    state as they were. Every data-parallel rank calls it, and gets the same layout.
 
     Args:
         lengths: Those of the samples in a typical step, over all ranks.
@@ -51,7 +52,7 @@ def calibrate(
     """
     ranks = Ranks(model, group)
     sizes = whole_numbers("lengths", lengths)
-    sf.plan_step(sizes, layout)  # refuses what cannot fit, before any time is spent
+    plan_step(sizes, layout)  # refuses what cannot fit, before any time is spent
     longest = int(sizes.max(initial=0))
     if longest < 4:
         raise SettingError("lengths needs a sample of 4 tokens or more: give a typical step's")
@@ -97,7 +98,7 @@ def _micro_batches(
     mask = torch.arange(max(lengths)) < torch.as_tensor(lengths)[:, None]
     ids = trial_tokens(model, mask.numel()).view_as(mask)
     batch = {"input_ids": ids, "labels": ids.where(mask, IGNORED), "attention_mask": mask.long()}
-    return [sf.take(batch, micro) for micro in sf.plan_step(lengths, layout, size)[rank]]
+    return [take(batch, micro) for micro in plan_step(lengths, layout, size)[rank]]
 
 
 def _seconds(

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-import stepfeed as sf
+from stepfeed.batching.plan import Plan
 from stepfeed.errors import DataError, SettingError
+from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
 from stepfeed.torch.losses import Loss, LossFunction, call_loss
 from stepfeed.torch.means import Fractions, MeanLoss, Tally, has_one_a_sample
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 def evaluate(
     model: nn.Module,
-    steps: Iterable[Step] | Step | sf.Plan,
+    steps: Iterable[Step] | Step | Plan,
     loss_fn: LossFunction,
     *,
     batch: Any = None,
@@ -44,12 +45,12 @@ def evaluate(
 
     The other arguments are those of `accumulate`.
     """
-    one_step = isinstance(steps, Step | sf.Plan) or not isinstance(steps, Iterable)
+    one_step = isinstance(steps, Step | Plan) or not isinstance(steps, Iterable)
     all_steps: Any = [steps] if one_step else steps
 
     ranks, fractions = Ranks(model, group), Fractions()
     outputs: list[tuple[list[int], Any]] = []
-    with evaluating(model), rewound(steps) if isinstance(steps, sf.Feed) else nullcontext():
+    with evaluating(model), rewound(steps) if isinstance(steps, Feed) else nullcontext():
         for step in all_steps:
             if not ranks.groups and getattr(step, "dp_size", 1) > 1 and dist.is_initialized():
                 ranks = Ranks(model, dist.group.WORLD)
@@ -70,7 +71,7 @@ def evaluate(
 
 
 @contextmanager
-def rewound(feed: sf.Feed) -> Iterator[None]:
+def rewound(feed: Feed) -> Iterator[None]:
     """Go to the feed's start and back, for it may be the one that is being trained on."""
     place = feed.state_dict()
     feed.seek(0)
@@ -95,7 +96,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.reshard()  # FSDP leaves the root's parameters gathered for a backward pass
 
 
-def _refuse_repeats(step: Step | sf.Plan) -> None:
+def _refuse_repeats(step: Step | Plan) -> None:
     if isinstance(step, Step) and step.samples.epochs.any() and not step.windows:
         again = step.samples[int(step.samples.epochs.argmax())]
         raise SettingError(

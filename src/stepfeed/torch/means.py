@@ -134,7 +134,7 @@ def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
         )
     if one.scale is not None:
         return summed[:samples].sum() * one.scale
-    weights = to_device(torch.tensor(one.weights, dtype=summed.dtype), summed.device)
+    weights: Tensor = to_device(torch.tensor(one.weights, dtype=summed.dtype), summed.device)
     return (summed[:samples] * weights).sum()
 
 

@@ -60,7 +60,8 @@ def _changes_when_swapped(model: nn.Module, boundaries: list[int]) -> list[float
         output = logits_of(run_model(unwrap(model), data))
         return output.reshape(3, LENGTH, -1).float().nan_to_num(neginf=0.0)
 
-    return (logits(thirds) - logits(thirds.flip(0)).flip(0)).norm(dim=2).amax(dim=1).tolist()
+    moved: Tensor = (logits(thirds) - logits(thirds.flip(0)).flip(0)).norm(dim=2)
+    return moved.amax(dim=1).tolist()
 
 
 def _rounding_allowance(model: nn.Module) -> float:

@@ -60,9 +60,10 @@ class _UnbuiltMask:
         from transformers.masking_utils import sdpa_mask
 
         if (start, stop) not in self._blocks:
-            place = {"q_offset": start, "kv_offset": start}
-            size = {"q_length": stop - start, "kv_length": stop - start}
-            mask = sdpa_mask(**self._arguments | place | size)
+            arguments = self._arguments.copy()
+            arguments["q_offset"] = arguments["kv_offset"] = start
+            arguments["q_length"] = arguments["kv_length"] = stop - start
+            mask = sdpa_mask(**arguments)
             causal = mask is not None and torch.equal(mask, torch.ones_like(mask).tril_())
             self._blocks[start, stop] = None if causal else mask
         return self._blocks[start, stop]
@@ -102,13 +103,14 @@ def _attention(
     sizes = [stop - start for start, stop in pairwise(edges)]
     pieces = zip(*(whole.split(sizes, dim=2) for whole in (query, key, value)), strict=True)
     outputs = []
-    for (start, stop), piece in zip(pairwise(edges), pieces, strict=True):
-        own = options | {"position_bias": _block(options.get("position_bias"), start, stop)}
+    for (start, stop), (queries, keys, values) in zip(pairwise(edges), pieces, strict=True):
+        own = options.copy()
+        own["position_bias"] = _block(options.get("position_bias"), start, stop)
         if unbuilt:
             mask, own["is_causal"] = attention_mask.block(start, stop), True
         else:
             mask = _block(attention_mask, start, stop)
-        outputs.append(sdpa_attention_forward(module, *piece, mask, **own)[0])
+        outputs.append(sdpa_attention_forward(module, queries, keys, values, mask, **own)[0])
     return torch.cat(outputs, dim=1), None
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-import stepfeed as sf
 from stepfeed._types import Floats, Ints
+from stepfeed.batching.plan import Plan
+from stepfeed.batching.take import take
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.ranks import Ranks
@@ -32,7 +33,7 @@ class Work(NamedTuple):
     targets: int
 
 
-def share_of(step: "Step | sf.Plan", batch: Any, ranks: Ranks) -> Work:
+def share_of(step: Step | Plan, batch: Any, ranks: Ranks) -> Work:
     """Return this rank's work, once all ranks are known to hold the same step.
 
     This is one small collective before any other, so ranks that disagree all raise an error
@@ -42,7 +43,7 @@ def share_of(step: "Step | sf.Plan", batch: Any, ranks: Ranks) -> Work:
         if batch is not None:
             raise SettingError("batch= goes with a Plan; a Step holds its own data")
         return _share_of_step(step, ranks)
-    if not isinstance(step, sf.Plan):
+    if not isinstance(step, Plan):
         raise SettingError(f"expected a Step of a Feed, or a Plan, not {type(step).__name__}")
     if batch is None:
         raise SettingError("a Plan holds no data: pass the samples that it was made for as batch=")
@@ -64,7 +65,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     return Work(passes, step.tokens, step.targets)
 
 
-def _share_of_plan(plan: "sf.Plan", batch: Any, ranks: Ranks) -> Work:
+def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
     lengths, weights = plan.lengths, plan.weights
     facts = {
         "set of samples": zlib.crc32(plan.indices.tobytes() + lengths.tobytes()),
@@ -77,7 +78,7 @@ def _share_of_plan(plan: "sf.Plan", batch: Any, ranks: Ranks) -> Work:
     scale = largest if (weights == largest).all() else None
     passes = (
         Pass(
-            sf.take(batch, micro),
+            take(batch, micro),
             micro.indices[:, None],
             micro.lengths[: len(micro.indices)],
             micro.weights,
