@@ -25,10 +25,12 @@ def map_for_random_reads(path: Path) -> Any:
     import pyarrow as pa
 
     with pa.memory_map(str(path)) as file:
-        buffer = file.read_buffer()
-    if buffer.size and hasattr(mmap, "MADV_RANDOM"):
-        _advise(buffer.address, buffer.size, mmap.MADV_RANDOM)
-    return buffer
+        size, first_byte = file.size(), file.read_buffer(1)  # asking for more would fetch it
+    if not size:
+        return first_byte
+    if hasattr(mmap, "MADV_RANDOM"):
+        _advise(first_byte.address, size, mmap.MADV_RANDOM)
+    return pa.foreign_buffer(first_byte.address, size, base=first_byte)
 
 
 def _advise(address: int, size: int, advice: int) -> None:
