@@ -137,6 +137,12 @@ def test_tables_as_spreadsheets_save_them(tmp_path, content):
     assert texts_of(indexed(write(tmp_path / "a.csv", content))) == ["a", "b"]
 
 
+def test_a_table_under_a_title_is_found_in_a_txt_but_not_in_markdown(tmp_path):
+    content = "Report\n\nid|text\n1|a\n2|b\n"
+    assert texts_of(indexed(write(tmp_path / "a.txt", content))) == ["a", "b"]
+    assert texts_of(indexed(write(tmp_path / "a.md", content))) == [content]
+
+
 def test_quotes_in_a_tsv_are_text_when_it_cannot_be_a_quoted_one(tmp_path):
     path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Yes"\n2\t"Go on\n3\tnow," he said\n')
     assert texts_of(indexed(path)) == ['"Yes"', '"Go on', 'now," he said']

@@ -17,7 +17,7 @@ from stepfeed.indexing.settings import IndexSettings
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
 DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".py", ".ipynb", ".js", ".log", ".yaml", ".yml")
+SOURCE_SUFFIXES = (".md", ".rst", ".py", ".ipynb", ".js", ".log", ".yaml", ".yml")
 
 _RECORD_SUFFIXES = {*JSON_SUFFIXES, *DELIMITERS, *COLUMNAR_SUFFIXES}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from stepfeed.indexing.paths import (
     COLUMNAR_SUFFIXES,
     DELIMITERS,
     JSON_SUFFIXES,
-    TEXT_SUFFIXES,
+    SOURCE_SUFFIXES,
     suffix_of,
 )
 from stepfeed.indexing.settings import IndexSettings
@@ -70,8 +70,7 @@ def _text_format(stream: TextStream, settings: IndexSettings) -> Iterator[Block]
         named = wanted or [(column,) for column in settings.columns]
         header = delimited.find_header(stream.head, named, DELIMITERS[suffix])
         return delimited.row_blocks(stream, header) if header else line_blocks(stream)
-    first_line = head[:4096].partition(b"\n")[0].decode(errors="replace").casefold()
-    if settings.document == "file" and any(names[0].casefold() in first_line for names in wanted):
+    if settings.document == "file" and suffix not in SOURCE_SUFFIXES and _names_field(head, wanted):
         header = delimited.find_header(stream.head, wanted, "\t")
         if header and _is_surely_a_table(header, head):
             return delimited.row_blocks(stream, header)
@@ -81,6 +80,13 @@ def _text_format(stream: TextStream, settings: IndexSettings) -> Iterator[Block]
 def _is_binary(start: bytes) -> bool:
     """Text may have a stray control character, but not many."""
     return len(re.findall(rb"[\0-\x08\x0e-\x19]", start)) > 1 + len(start) // 32
+
+
+def _names_field(head: bytes, wanted: Sequence[Sequence[str]]) -> bool:
+    """Return whether one of the first lines could be a header, which is quick to rule out."""
+    top = b"\n".join(head[:4096].split(b"\n")[:5]).decode(errors="replace").casefold()
+    cells = set(re.split(r'[\t,;|"\r\n]', top))
+    return any(names[0].casefold() in cells for names in wanted)
 
 
 def _is_surely_a_table(header: delimited.Header, head: bytes) -> bool:
@@ -93,7 +99,7 @@ def _looks_like_json(head: bytes, suffix: str, settings: IndexSettings) -> bool:
     """Under the name of another format, it must also have the fields that are asked for."""
     if not (start := re.match(rb"(\[\s*)?(?=\{\s*\")", head)):
         return False
-    if suffix not in TEXT_SUFFIXES:
+    if suffix not in (".txt", *SOURCE_SUFFIXES):
         return True
     record = _first_value(head[start.end() :])[0]
     return any(has_fields(record, names) for names in wanted_fields(settings))
