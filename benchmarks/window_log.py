@@ -20,12 +20,12 @@ BATCH = 256
 
 
 def best_of(rounds, **actions):
-    """Return the least seconds of each action. They take turns, so that noise hits all alike."""
+    """Return the least CPU seconds of each action. They take turns, so noise hits all alike."""
     best = dict.fromkeys(actions, float("inf"))
     for _, (name, action) in itertools.product(range(rounds), actions.items()):
-        began = time.perf_counter()
+        began = time.process_time()
         action()
-        best[name] = min(best[name], time.perf_counter() - began)
+        best[name] = min(best[name], time.process_time() - began)
     return best
 
 
@@ -51,7 +51,7 @@ def windows(folder, episodes):
         random.shuffle([(game, move) for game, length in games for move in range(length)])
 
     held = int(lengths[:reach].sum())
-    first = best_of(30, few=lambda: next(steps(3)), many=lambda: next(steps(many)))
+    first = best_of(100, few=lambda: next(steps(3)), many=lambda: next(steps(many)))
     keys = best_of(1, keys=shuffle_keys)["keys"]
     numbers = best_of(3, numbers=lambda: np.random.default_rng(0).permutation(held))["numbers"]
     print(f"A window of {reach:,} of {episodes:,} episodes, which holds {held:,} samples:\n")
