@@ -8,7 +8,9 @@ Linux only. The folder must be on a disk, or nothing can be read from a cold cac
 
 import argparse
 import gc
+import resource
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -23,7 +25,7 @@ TOKENS_PER_STEP = 2**19
 SMALL = 150_000_000  # tokens
 GRAIN_SETTINGS = [
     (packer, threads)
-    for packer in ("FirstFitPack", "BestFitPack", "ConcatThenSplit")
+    for packer in ("FirstFitPack", "BestFitPack", "ConcatThenSplit", "a plain loop")
     for threads in (0, 1, 16)
 ]
 
@@ -46,12 +48,17 @@ def rate(run, seconds, clock=time.process_time):
     return tokens / elapsed / 1e6
 
 
-def race(runs, warm_up=1.5):
+def race(corpus, runs, warm_up=1.0):
     """Return each run's best of five turns. Turns alternate, so that all meet the same machine."""
     for run in runs.values():
         next(run)
+    _held = corpus.warm()
+    for run in runs.values():
         rate(run, warm_up)
+    before = bytes_from_disk()
     turns = [{name: rate(run, 0.4) for name, run in runs.items()} for _ in range(5)]
+    if (read := bytes_from_disk() - before) > 10**7:
+        print(f"the cache was not warm: {read / 1e6:.0f} MB came from the disk", file=sys.stderr)
     return {name: max(turn[name] for turn in turns) for name in runs}
 
 
@@ -65,10 +72,10 @@ def show(case, rates):
 
 
 def best_grain(corpus):
-    rates = {}
+    _held, rates = corpus.warm(), {}
     for setting in GRAIN_SETTINGS:
         next(run := grain_pipeline(corpus, *setting))
-        rates[setting] = max(rate(run, 0.4, time.perf_counter) for _ in range(3))
+        rates[setting] = max(rate(run, 0.3, time.perf_counter) for _ in range(3))
     return max(rates, key=rates.get)
 
 
@@ -94,12 +101,12 @@ def small_cases(folder, cache):
         "Megatron files, 65,536 tokens a step": stepfeed_run(corpus.pairs(), cache, 2**16),
     }
     runs = started(contenders(corpus, cache, grain)) | {"datasets": datasets_pipeline(saved)}
-    rates = race(runs | others)
+    rates = race(corpus, runs | others)
     show("300 MB in Megatron files", rates)
     for case in others:
         show(f"the same, from {case}", rates | {"stepfeed": rates[case]})
     corpus = Corpus(folder / "sharded", SMALL, shards=1000)
-    show("300 MB in 1,000 shards", race(started(contenders(corpus, cache, grain))))
+    show("300 MB in 1,000 shards", race(corpus, started(contenders(corpus, cache, grain))))
     return grain
 
 
@@ -157,6 +164,8 @@ def main():
     parser.add_argument("--gigabytes", type=float, default=4)
     parser.add_argument("--folder")
     arguments = parser.parse_args()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # each np.memmap keeps one open
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     print("| corpus | stepfeed, M tokens/s | np.memmap loop | Grain | Hugging Face datasets |")
     print("| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
@@ -165,10 +174,12 @@ def main():
         shutil.rmtree(folder / "small")
         corpus = Corpus(folder / "large", int(arguments.gigabytes * 5e8))
         makers, size = contenders(corpus, cache, grain), f"{arguments.gigabytes:g} GB"
-        show(size, race(started(makers), warm_up=3))
+        show(size, race(corpus, started(makers), warm_up=3))
         show(f"{size}, from a cold cache", cold_rates(corpus, makers))
         one_rank_of_64(corpus, cache)
-    print(f"Grain's best of {len(GRAIN_SETTINGS)} settings: {grain[0]}, {grain[1]} read threads.")
+    print(
+        f"Grain's best of {len(GRAIN_SETTINGS)} settings: packing by {grain[0]}, {grain[1]} read threads."
+    )
 
 
 if __name__ == "__main__":

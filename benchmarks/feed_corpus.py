@@ -1,5 +1,6 @@
 """The corpus of the feed benchmark: three sources of random tokens, in several formats."""
 
+import mmap
 import os
 import struct
 from pathlib import Path
@@ -56,6 +57,14 @@ class Corpus:
             dataset = datasets.Dataset(pa.table({"input_ids": column}), fingerprint=name)
             dataset.save_to_disk(self.folder / name)
         return {name: self.folder / name for name in MEAN_LENGTHS}
+
+    def warm(self):
+        """Return mappings that hold every file in memory, as a machine may drop unmapped pages."""
+        flags, mappings = mmap.MAP_SHARED | mmap.MAP_POPULATE, []
+        for path in [*self.folder.glob("*.bin"), *self.folder.rglob("*.arrow")]:
+            with path.open("rb") as file:
+                mappings.append(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
+        return mappings
 
     def evict(self, *patterns):
         """Drop files from the page cache. Nothing may have them mapped."""

@@ -77,6 +77,8 @@ def grain_pipeline(corpus, packer, threads):
     ]
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=500 * bool(threads))
     samples = grain.MapDataset.mix(sources, ODDS.tolist()).to_iter_dataset(options)
+    if packer == "a plain loop":
+        yield from pack(sample["input_ids"] for sample in samples)
     bins = {} if packer == "ConcatThenSplit" else {"num_packing_bins": 16}
     packing = getattr(grain.experimental, f"{packer}IterDataset")
     for row in packing(samples, length_struct={"input_ids": ROW}, **bins):

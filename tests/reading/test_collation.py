@@ -114,6 +114,18 @@ def test_widths_bound_the_shapes_of_a_long_run(tmp_path, packed, shapes):
     assert {batch.data["input_ids"].shape for step in feed for batch in step.batches} == shapes
 
 
+def test_memory_is_used_again_only_when_no_view_of_it_is_left(tmp_path):
+    source = write_megatron(tmp_path / "a", [[row] * 30_000 for row in range(12)])
+    recipe = sf.Recipe(sources={"s": source}, samples_per_step=1, shuffle=False)
+    kept, addresses = [], set()
+    for step in sf.Feed(recipe, sf.Layout(30_000, packed=True)):
+        addresses.add(step.batches[0].data["input_ids"].ctypes.data)
+        if step.index % 4 == 0:
+            kept.append(step.batches[0].data["labels"][0, 5:7])
+    assert plain(kept) == [[0, 0], [4, 4], [8, 8]]
+    assert len(addresses) <= 6
+
+
 def test_labels_and_masks_of_a_sample_are_kept_and_counted():
     samples = [
         {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]},

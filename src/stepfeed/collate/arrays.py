@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from stepfeed._jit import kernel
 from stepfeed._types import Ints
 from stepfeed.batching.micro_batch import MicroBatch
+from stepfeed.collate import spare
 from stepfeed.collate.tokens import IGNORED
 
 PAD_ID = 0
@@ -30,7 +31,7 @@ class TokenArrays:
         )
         self._lengths = np.concatenate([micro.lengths for micro in micro_batches], dtype=np.int64)
         self.offsets, size = _place(self._shapes, self._lengths, self._packed, self._round_to)
-        self.ids, self.labels, self._marks = np.empty((3, size), np.int64)
+        self.ids, self.labels, self._marks = spare.empty(3 * size).reshape(3, size)
 
     def finish(self) -> list[dict[str, Any]]:
         """Add padding, and masks or positions, and return each micro-batch's data."""

@@ -64,21 +64,30 @@ class Reader:
         if not micro_batches:
             return []
         members = samples[np.concatenate([micro.members for micro in micro_batches])]
-        groups = list(members.by_source())
-        if all(source in self._direct for source, _ in groups):
-            arrays = TokenArrays(micro_batches)
-            for source, positions in groups:
-                _, rows, starts, stops, _ = members.table.take(positions, axis=0).T.copy()
-                self._direct[source].copy_tokens(
-                    rows, starts, stops, arrays.offsets[positions], arrays.ids, arrays.labels
-                )
-            return arrays.finish()
+        counts = np.bincount(members.sources).tolist()
+        if all(source in self._direct for source, count in enumerate(counts) if count):
+            return self._gather(members, counts, micro_batches)
         examples, batches, first = self.examples(members), [], 0
         for micro in micro_batches:
             span = slice(first, first + len(micro.members))
             batches.append(self.collate(examples[span], members[span], micro))
             first = span.stop
         return batches
+
+    def _gather(
+        self, members: Samples, counts: list[int], micro_batches: Sequence[MicroBatch]
+    ) -> list[Any]:
+        arrays = TokenArrays(micro_batches)
+        by_source = members.sources.argsort(kind="stable")
+        _, rows, starts, stops, _ = members.table.T.take(by_source, axis=1)
+        offsets, end = arrays.offsets[by_source], 0
+        for source, count in enumerate(counts):
+            if count:
+                own = slice(end, end := end + count)
+                self._direct[source].copy_tokens(
+                    rows[own], starts[own], stops[own], offsets[own], arrays.ids, arrays.labels
+                )
+        return arrays.finish()
 
     def examples(
         self,

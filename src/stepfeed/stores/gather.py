@@ -31,7 +31,7 @@ def _load_count(address: int, kind: int, index: int) -> int:
 
 
 @kernel
-def _widen(source: int, kind: int, first: int, count: int, out: int) -> None:
+def _widen(source: int, kind: int, first: int, count: int, out: np.int64) -> None:
     """Copy `count` integers from `source[first]` on, to int64 at the address `out`."""
     if kind == UINT16:
         for index in range(count):

@@ -19,24 +19,34 @@ from stepfeed._types import Ints
 Result = TypeVar("Result")
 Spans = tuple[Ints, Ints]  # addresses, and sizes in bytes
 
-_CALLS_TO_STAY_ON = 16
+_CALLS_TO_STAY_ON = 8
+_CALLS_BETWEEN_CHECKS = 4  # while it is off
+_ROWS_A_MISS = 32  # waiting for one page takes about as long as asking for so many rows
 
 
 class ReadAhead:
     def __init__(self) -> None:
         self._calls_left = 1
 
-    def run(self, spans: Callable[[], Spans], read: Callable[..., Result], *given: Any) -> Result:
-        """Return `read(*given)`, which reads the memory that `spans` lists."""
-        if sys.platform != "linux":
+    def run(
+        self, rows: int, spans: Callable[[], Spans], read: Callable[..., Result], *given: Any
+    ) -> Result:
+        """Return `read(*given)`, which reads the memory of some rows that `spans` lists."""
+        is_on = self._calls_left > 0
+        self._calls_left -= 1
+        if sys.platform != "linux" or not (is_on or self._calls_left % _CALLS_BETWEEN_CHECKS == 0):
             return read(*given)
-        if self._calls_left > 0:
+        before = _usage()
+        if is_on:
             addresses, sizes = spans()
-            _fetch(addresses[1:], sizes[1:])  # the first is left to show whether it is still needed
-        before = _waits_for_disk()
+            _fetch(addresses[1:], sizes[1:])
         result = read(*given)
-        waited = _waits_for_disk() > before
-        self._calls_left = _CALLS_TO_STAY_ON if waited else self._calls_left - 1
+        after = _usage()
+        misses = (after.ru_inblock - before.ru_inblock) * 512 // mmap.PAGESIZE
+        if not misses:  # some file systems count no blocks; the first row then speaks for all
+            misses = (after.ru_majflt - before.ru_majflt) * (rows if is_on else 1)
+        if misses * _ROWS_A_MISS > rows:
+            self._calls_left = _CALLS_TO_STAY_ON
         return result
 
 
@@ -71,10 +81,10 @@ def _fetch(addresses: Ints, sizes: Ints) -> None:
         advise(begin, length, mmap.MADV_WILLNEED)
 
 
-def _waits_for_disk() -> int:
+def _usage() -> Any:
     import resource
 
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+    return resource.getrusage(resource.RUSAGE_THREAD)
 
 
 @cache

@@ -106,14 +106,10 @@ class TokenStore:
         if not all(out.dtype == np.int64 and out.flags.carray for out in (ids, labels)):
             raise SettingError("`ids` and `labels` must be writable, contiguous arrays of int64")
         opened, places = self._locate(_ints(rows))
-        spans = opened.table, places, _ints(starts), _ints(stops)
+        pieces = opened.table, places, _ints(starts), _ints(stops)
+        spans = partial(gather.token_spans, *pieces)
         done = self._tokens_ahead.run(
-            partial(gather.token_spans, *spans),
-            gather.copy_rows,
-            *spans,
-            _ints(offsets),
-            ids,
-            labels,
+            len(places), spans, gather.copy_rows, *pieces, _ints(offsets), ids, labels
         )
         if done < len(places):
             shard, _, length = places[done].tolist()
@@ -145,9 +141,8 @@ class TokenStore:
     def _locate(self, rows: Ints) -> tuple[_OpenShards, Ints]:
         opened, places = self._find_shards(rows)
         found = self._first_rows, opened.table, rows, places
-        done = self._index_ahead.run(
-            partial(gather.index_spans, *found), gather.locate_rows, *found
-        )
+        spans = partial(gather.index_spans, *found)
+        done = self._index_ahead.run(len(rows), spans, gather.locate_rows, *found)
         if done < len(rows):
             number, row = self.shard_of(int(rows[done]))
             raise DataError(

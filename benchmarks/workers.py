@@ -1,0 +1,52 @@
+"""Samples a second from a slow Python dataset, beside torch's DataLoader.
+
+    python benchmarks/workers.py
+
+Each sample holds the GIL for about 2 ms, and is a 3 x 224 x 224 image of bytes.
+"""
+
+import time
+from itertools import islice
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+import stepfeed as sf
+
+BATCH, BATCHES, WARM_UP, TURNS = 32, 30, 5, 3
+
+
+class SlowImages:
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, row):
+        shade = sum(number % 7 for number in range(40_000))
+        return {"image": np.full((3, 224, 224), (row + shade) % 256, np.uint8), "label": row}
+
+
+def feed(workers):
+    recipe = sf.Recipe(sources={"images": SlowImages()}, samples_per_step=BATCH)
+    return sf.Feed(recipe, sf.Layout(BATCH), workers=workers)
+
+
+def data_loader(workers):
+    return DataLoader(SlowImages(), BATCH, shuffle=True, num_workers=workers)
+
+
+def rate(loader):
+    times = [time.perf_counter() for _ in islice(loader, WARM_UP + BATCHES + 1)]
+    return BATCH * BATCHES / (times[-1] - times[WARM_UP])
+
+
+def main():
+    print("| workers | stepfeed, samples/s | DataLoader | ratio |")
+    print("| --- | --- | --- | --- |")
+    for workers in (0, 1, 2):
+        turns = [(rate(feed(workers)), rate(data_loader(workers))) for _ in range(TURNS)]
+        ours, theirs = np.max(turns, axis=0)
+        print(f"| {workers} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f}x |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
