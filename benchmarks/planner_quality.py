@@ -77,7 +77,7 @@ def main(first_fresh_seed=1000):
         means = fresh.mean(axis=1)
         notes.append(
             f"- {layout.capitalize()}: on the {len(ratios)} recorded plans, one rank included, at "
-            f"most {ratios.max() - 1:.2%} behind the best peer that kept the budget; more slots "
+            f"most {ratios.max() - 1:z.2%} behind the best peer that kept the budget; more slots "
             f"than the fewest of theirs on {(slots > 0).sum()}, and fewer on {(slots < 0).sum()}. "
             f"The {FRESH_GRIDS} fresh grids have means from {means.min():.4f} to {means.max():.4f}."
         )

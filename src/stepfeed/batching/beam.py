@@ -12,8 +12,8 @@ import numpy as np
 from stepfeed._jit import kernel, kernel_helper
 from stepfeed._types import Floats, Ints
 
-_BEAM = 8  # partial plans kept after each slot
-_CEILINGS = 16  # tried for the next slot of each
+_BEAM = 6  # partial plans kept after each slot
+_CEILINGS = 12  # tried for the next slot of each
 _PRECISION = 1e-4  # of a ceiling
 
 

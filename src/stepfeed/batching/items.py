@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepfeed._jit import kernel
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.layout import UNLIMITED, Layout
 
@@ -34,11 +35,12 @@ def packed_bins_bound(items: Items, layout: Layout) -> int:
     return max(-(-int(sizes.sum()) // capacity), over_half, by_count)
 
 
+@kernel
 def count_runs(reach: Ints) -> int:
     """Return the fewest runs that cover the items, if a run from i may stop at `reach[i]`."""
     runs = start = 0
     while start < len(reach):
-        runs, start = runs + 1, reach.item(start)
+        runs, start = runs + 1, reach[start]
     return runs
 
 

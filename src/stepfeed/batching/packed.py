@@ -39,7 +39,8 @@ def plan_packed(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
     tight = None
     if (even := packer.even(slots)) is None:
         tight, slots = packer.tight(slots)
-    near_enough = _NEAR_ENOUGH * max(float(items.costs.sum()) / ranks, float(items.costs[0]))
+    share = float(items.costs.sum()) / ranks + 0.5  # whole tokens seldom divide evenly
+    near_enough = _NEAR_ENOUGH * max(share, float(items.costs[0]))
     best, best_time = items.sizes, np.inf
     for start in packer.starts(slots, even, tight):
         bins, time = packer.levelled(start, slots)

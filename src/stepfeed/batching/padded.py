@@ -12,12 +12,12 @@ from stepfeed.batching.layout import Layout, most_rows
 from stepfeed.batching.runs import compiled_cheapest_cuts
 
 _WOVEN_SLOTS = 4  # the rest have narrower rows, which fill any ceiling well
-_DRAWS = random_word(np.uint64(0), np.arange(4 * 150, dtype=np.uint64)) / 2.0**64
+_DRAWS = random_word(np.uint64(0), np.arange(4 * 100, dtype=np.uint64)) / 2.0**64
 
 
 def plan_padded(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
     """Return each item's bin, and the number of slots. Bin b is in slot b // ranks."""
-    if items.counts.min() < items.counts.max():
+    if np.count_nonzero(items.counts != items.counts[0]):
         rows, reach = _as_rows(items, layout)
         fewest = count_runs(reach)
         order, openers = _first_fit(rows.most, items.counts)

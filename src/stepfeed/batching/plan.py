@@ -73,12 +73,13 @@ class Plan:
         ends = (edges[1:] - edges[0]).tolist()
         made, start = [], 0
         for end, rows, width in zip(ends, all_rows.tolist(), widths.tolist(), strict=True):
-            own = slice(start, end)
-            members = mine = indices[own]
-            sizes = lengths[own]
+            members = mine = indices[start:end]
+            sizes = lengths[start:end]
             if start == end:
                 members, sizes = self.indices[self._filler], self.lengths[self._filler]
-            made.append(MicroBatch(mine, weights[own], rows, width, False, members, sizes, layout))
+            made.append(
+                MicroBatch(mine, weights[start:end], rows, width, False, members, sizes, layout)
+            )
             start = end
         for micro in made[slots - 1 :: slots]:
             micro.last = True
