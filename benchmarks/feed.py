@@ -177,9 +177,8 @@ def main():
         show(size, race(corpus, started(makers), warm_up=3))
         show(f"{size}, from a cold cache", cold_rates(corpus, makers))
         one_rank_of_64(corpus, cache)
-    print(
-        f"Grain's best of {len(GRAIN_SETTINGS)} settings: packing by {grain[0]}, {grain[1]} read threads."
-    )
+    packer, threads = grain
+    print(f"Grain's best of {len(GRAIN_SETTINGS)} settings: {packer}, {threads} read threads.")
 
 
 if __name__ == "__main__":
