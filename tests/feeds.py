@@ -37,8 +37,8 @@ class Games(Sized):
 
     def play(self, *moves):
         firsts = [*self.firsts, *(self.firsts[-1] + np.cumsum(moves, dtype=int)).tolist()]
-        self._all_sizes = np.array([self._size(row) for row in range(firsts[-1])], int)
-        self.sizes, self.firsts = _Live(self), firsts
+        self.sizes = np.array([self._size(row) for row in range(firsts[-1])], int)
+        self.firsts = firsts
 
     def __len__(self):
         return self.firsts[-1]
@@ -54,14 +54,6 @@ class Games(Sized):
 
     def episodes_of(self, rows):
         return np.searchsorted(self.firsts, rows, side="right") - 1
-
-
-class _Live:
-    def __init__(self, games):
-        self._games = games
-
-    def __getitem__(self, rows):
-        return self._games._all_sizes[rows]
 
 
 def ids(steps, count=None):

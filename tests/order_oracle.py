@@ -70,7 +70,7 @@ def epochs_of(recipe, name):
     rows = range(len(source.data))
     pieces = list(pieces_of(source.data.sizes, rows, recipe.max_length, recipe.oversize))
     epochs = source.epochs or (None if recipe.steps else 1)
-    stop = epochs and max(1, math.floor(Fraction(str(epochs)) * len(pieces)))
+    stop = epochs and max(1, math.floor(epochs * len(pieces) + 1e-4))
     key = key_of("shuffle", recipe.seed, name)
     for position in islice(count(), stop):
         item = (

@@ -23,7 +23,8 @@ def kernel(function: Function) -> Function:
 
 def kernel_helper(function: Function) -> Function:
     """Let kernels call `function`. Called from Python, it stays plain Python."""
-    return cast(Function, register_jitable(function))
+    register_jitable(function)
+    return function
 
 
 kernel_helper(random_word)  # from here, since `_random` must not import Numba

@@ -7,6 +7,8 @@ import numpy as np
 
 from stepfeed._types import Ints
 
+SOURCE, ROW, START, STOP, EPOCH = range(5)  # the columns of a table of samples
+
 
 class SampleId(NamedTuple):
     """Tokens [start, stop) of one row of a source, as seen in one epoch (or window)."""
@@ -33,23 +35,23 @@ class Samples(Sequence[SampleId]):
 
     @property
     def sources(self) -> Ints:
-        return self.table[:, 0]
+        return self.table[:, SOURCE]
 
     @property
     def rows(self) -> Ints:
-        return self.table[:, 1]
+        return self.table[:, ROW]
 
     @property
     def starts(self) -> Ints:
-        return self.table[:, 2]
+        return self.table[:, START]
 
     @property
     def stops(self) -> Ints:
-        return self.table[:, 3]
+        return self.table[:, STOP]
 
     @property
     def epochs(self) -> Ints:
-        return self.table[:, 4]
+        return self.table[:, EPOCH]
 
     @property
     def sizes(self) -> Ints:
@@ -69,10 +71,10 @@ class Samples(Sequence[SampleId]):
     @overload
     def __getitem__(self, index: slice | Ints) -> "Samples": ...
     def __getitem__(self, index: int | slice | Ints) -> "SampleId | Samples":
-        if isinstance(index, slice):
-            return Samples(self.names, self.table[index])
-        if isinstance(index, np.ndarray):
+        if isinstance(index, np.ndarray) and index.dtype.kind == "i":  # the quick way
             return Samples(self.names, self.table.take(index, axis=0))
+        if isinstance(index, slice | list | np.ndarray):
+            return Samples(self.names, self.table[index])
         source, *place = self.table[index].tolist()
         return SampleId(self.names[source], *place)
 

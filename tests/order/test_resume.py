@@ -200,3 +200,33 @@ def test_a_state_takes_under_300_bytes_a_source():
     ).state
     assert max(len(json.dumps(record)) for record in state.pop("sources").items()) < 300
     assert len(json.dumps(state)) < 600
+
+
+def test_debts_from_a_rule_that_ignored_sizes_are_not_paid_back():
+    sources = {"short": Sized([10] * 9), "long": Sized([100] * 9)}
+    blind = sf.Recipe(
+        sources=sources, tokens_per_step=1000, steps=99, blend={"rule": "sampled", "alpha": 0}
+    )
+    step = ids(resumed(blind.replace(blend=None), stopped(blind, 50)[1]), 1)
+    assert len(stream(step, "long")) == 5
+
+
+def test_after_an_edit_seeking_stays_within_the_edited_run():
+    edited = RECIPE.replace(sources={"a": sf.Source(A, weight=9), "b": B})
+    feed = resumed(edited, stopped()[1])
+    rest = ids(feed)
+    with pytest.raises(sf.StepfeedError, match="steps before 4 were those of another recipe"):
+        feed.seek(2)
+    feed.seek(6)
+    assert ids(feed) == rest[2:]
+    assert ids(feed) == ids_of(edited)
+
+
+def test_other_sizes_and_other_runs_are_refused():
+    def sized(sizes):
+        return sf.Recipe(sources={"a": sf.Source(A, sizes=sizes)}, samples_per_step=2)
+
+    with pytest.raises(sf.StepfeedError, match="another field, sizes"):
+        resumed(sized([3] * 60), stopped(sized(A.sizes), 0)[1])
+    with pytest.raises(sf.StepfeedError, match="of another run"):
+        resumed(RECIPE.replace(sources={"c": C}, seed=5), stopped()[1])

@@ -1,6 +1,7 @@
 """Step sizes, epochs, cuts, the run's length, and what is refused before the first step."""
 
 import math
+import pickle
 from itertools import islice
 
 import numpy as np
@@ -27,7 +28,9 @@ def test_the_last_step_may_be_short():
     assert [len(step) for step in ids_of(single([1] * 10, samples_per_step=4))] == [4, 4, 2]
 
 
-@pytest.mark.parametrize(("epochs", "samples"), [(0.29, 29), (2.5, 250), (1e-9, 1)])
+@pytest.mark.parametrize(
+    ("epochs", "samples"), [(0.29, 29), (2.5, 250), (1e-9, 1), (1 / 3 * 0.3, 10)]
+)
 def test_fractional_epochs(epochs, samples):
     (step,) = ids_of(single([1] * 100, samples_per_step=999, epochs=epochs))
     assert len(step) == len(set(step)) == samples
@@ -160,11 +163,77 @@ def test_a_ramped_run_has_its_length_and_reaches_its_floor():
     assert steps[-1].lr - 0.1 == pytest.approx(steps[-2].lr - steps[-1].lr)  # one step to go
 
 
-@pytest.mark.parametrize("size", [{"tokens_per_step": 10}, {"samples_per_step": 2}])
-def test_a_rate_may_follow_the_tokens_seen(size):
+def test_a_rate_may_follow_the_tokens_seen():
     lr = {"type": "linear", "start_lr": 1, "stop_lr": 0, "unit": "tokens"}
-    feed = sf.Feed(single([5] * 3, steps=4, lr=lr, **size))
-    assert [step.lr for step in feed] == [1, 0.75, 0.5, 0.25]
+    until_the_data_ends = single([5] * 8, tokens_per_step=14, lr=lr)
+    with_a_length = single([5], tokens_per_step=14, steps=4, lr=lr | {"steps": 40})
+    for recipe in until_the_data_ends, with_a_length:
+        assert [step.lr for step in sf.Feed(recipe)] == [1, 0.75, 0.5, 0.25]
+    with pytest.raises(sf.StepfeedError, match="give `steps` in this block, as a number of tokens"):
+        with_a_length.replace(lr=lr)
+
+
+def held(points):
+    return {"type": "piecewise", "points": points}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (single([1], samples_per_step=1, weight=held({0: 1, 50: 0}), steps=99), "after 50 steps"),
+        (single([1], samples_per_step=1, weight=held({0: 0, 5: 1})), "every weight is 0 at step 0"),
+        (single([10], tokens_per_step=held({0: 99, 20: 5, 30: 99}), steps=99), "tokens_per_step 5"),
+        (single([1], samples_per_step=held({0: 4, 20: 0, 30: 4}), steps=99), "is 0.0 at 20"),
+        (
+            sf.Recipe(
+                sources={
+                    "a": sf.Source(Sized([1] * 9), epochs=1),
+                    "b": sf.Source(Sized([1]), weight=held({0: 0, 500: 1})),
+                },
+                samples_per_step=1,
+                steps=10**12,
+            ),
+            "after 9 steps",
+        ),
+        (
+            sf.Recipe(
+                sources={
+                    "a": sf.Source(range(99), window={"episodes": 9, "samples": 8, "count": 3})
+                },
+                samples_per_step=4,
+                steps=7,
+            ),
+            "after 6 steps",
+        ),
+    ],
+)
+def test_a_later_step_that_cannot_work_is_refused_before_the_first(recipe, message):
+    with pytest.raises(sf.StepfeedError, match=message):
+        next(iter(sf.Feed(recipe)))
+
+
+@pytest.mark.parametrize("epochs", [None, 10**15])
+def test_a_curriculum_of_a_trillion_steps_starts_without_a_replay(epochs):
+    handover = 10**11
+    sources = {
+        "short": sf.Source(Sized([10]), weight=held({0: 1, handover: 0}), epochs=epochs),
+        "long": sf.Source(Sized([200]), weight=held({0: 0, handover: 1}), epochs=epochs),
+    }
+    recipe = sf.Recipe(sources=sources, tokens_per_step=held({0: 64, handover: 512}), steps=10**12)
+    assert next(iter(sf.Feed(recipe))).tokens == 60
+
+
+def test_a_feed_and_its_steps_can_be_pickled():
+    feed = sf.Feed(single(np.arange(50_000) % 9 + 1, samples_per_step=4, steps=5), workers=1)
+    steps = iter(feed)
+    step = next(steps)
+    assert len(pickled := pickle.dumps(step)) < 10_000
+    assert (pickle.loads(pickled).state, pickle.loads(pickled).metrics) == (
+        step.state,
+        step.metrics,
+    )
+    assert ids(pickle.loads(pickle.dumps(feed))) == ids(steps)
+    assert step.samples[step.samples.rows > 0] == step.samples[[0, 1, 2, 3]] == step.samples
 
 
 def test_an_endless_feed_has_no_length_and_is_true():

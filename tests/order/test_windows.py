@@ -220,3 +220,33 @@ def test_a_foreign_journal_is_refused(tmp_path, edit, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | edit))
     with pytest.raises(sf.StepfeedError, match=message):
         ids_of(recipe, 1)
+
+
+def test_a_step_says_when_its_window_is_used_up():
+    feed = sf.Feed(sliding(Games([5] * 4), {"tokens_per_step": 4}, episodes=2))
+    assert [step.windows["games"].left for step in islice(feed, 4)] == [6, 2, 0, 6]
+
+
+def test_raising_start_moves_the_next_window_past_it():
+    games = Games([10] * 30)
+    feed = sf.Feed(sliding(games, episodes=4, stride=2, samples=10))
+    bounds(feed, 2)
+    edited = sf.Feed(sliding(games, episodes=4, stride=2, samples=10, start=14))
+    edited.load_state_dict(feed.state_dict())
+    assert bounds(edited, 2) == [(14, 18), (16, 20)]
+
+
+def test_metrics_outlast_a_trim_behind_the_window(tmp_path):
+    log = sf.EpisodeLog(tmp_path)
+    log.extend([{"x": [1, 2]}] * 12)
+    for step in islice(
+        sf.Feed(sliding(log, {"samples_per_step": 4}, episodes=4, stride=2, samples=6)), 6
+    ):
+        log.trim(step.windows["games"].start)
+        assert 0 <= step.metrics["age/games"] <= 3
+    assert log.first_episode == 6
+
+
+def test_a_growing_store_without_a_window_is_warned_of(caplog):
+    ids_of(sf.Recipe(sources={"games": Games([5])}, samples_per_step=5))
+    assert "'games' may still grow, and has no window" in caplog.text

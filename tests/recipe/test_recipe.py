@@ -91,6 +91,7 @@ def test_a_folder_with_brackets_is_no_glob(tmp_path):
             SMALL + "steps: 5\nlr: {type: constant, start_lr: 1, warmup_steps: 9}",
             "line 6: lr.warmup",
         ),
+        (SMALL + "    weight: {type: cosine, start_lr: 1, stop_lr: 0}", "line 5: .*give `steps`"),
         (SMALL + "format: 2", "line 5: format: .*upgrade stepfeed"),
         (SMALL + "  a: b.jsonl", "line 5: not valid YAML: found duplicate key"),
         (SMALL + "  b: *.jsonl", "line 5: .*in quotes"),
@@ -113,6 +114,9 @@ def test_python_recipes_are_checked_and_frozen():
     with pytest.raises(ValueError, match="frozen"):
         recipe.seed = 1
     assert (recipe.replace(seed=1).seed, recipe.seed) == (1, 0)
+    assert (
+        repr(sf.Source([1] * 999, epochs=2)) == "Source(data=[1, 1, 1, 1, 1, 1, ...], epochs=2.0)"
+    )
 
 
 def test_the_schema_takes_good_recipes_and_flags_typos():

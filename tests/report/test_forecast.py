@@ -24,6 +24,7 @@ def test_reads_no_sample_and_has_nothing_to_regret_in_a_sound_run():
         "first": 1,
         "peak": 1,
         "last": 1 / 16,
+        "floor": 1e-9,
         "floor_at": None,
     }
 
@@ -44,6 +45,7 @@ def test_reads_no_sample_and_has_nothing_to_regret_in_a_sound_run():
             "runs out after 2 steps",
         ),
         (recipe(lr=EARLY_FLOOR), 1, "at its floor by step 4 of 10"),
+        (recipe(lr=EARLY_FLOOR | {"decay_steps": 99}), 1, "never decays"),
         (recipe(), 16, "75% of the micro-batches are fillers"),
         (recipe(max_length=5, oversize="truncate"), 1, "source 'a' loses 27% of its tokens"),
         (

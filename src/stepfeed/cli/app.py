@@ -171,9 +171,8 @@ def find(
     from stepfeed.report.lookup import find_row
 
     order = Order(stepfeed.Recipe.load(recipe))
-    found = find_row(
-        order, options.start_of(order, state, reset), source, row, horizon(order, steps)
-    )
+    start = options.start_of(order, state, reset)
+    found = find_row(order, start, source, row, horizon(order, steps, start.step))
     if as_json:
         _print_json(found)
     else:

@@ -18,6 +18,7 @@ from stepfeed.feed.step import Step
 from stepfeed.order import outlook, state
 from stepfeed.order.order import Order
 from stepfeed.order.place import Place
+from stepfeed.order.vetting import vet
 from stepfeed.order.windows import WindowView
 from stepfeed.recipe.model import Recipe
 
@@ -62,11 +63,9 @@ class Feed:
         check_layout(order, layout)
         self._reader = reader_of(order, layout, collate)
         self._workers: Workers | None = None
+        self._length: int | None = None
         self._closed = Event()
-        self._length: int | None = recipe.steps
-        self._loaded = order.start
-        self._move_to(order.start)
-        self._vetted = False
+        self._start_from(order.start)
 
     @property
     def recipe(self) -> Recipe:
@@ -78,7 +77,7 @@ class Feed:
 
     def __iter__(self) -> Iterator[Step]:
         if self._finished:
-            self._move_to(self._order.start)
+            self.seek(0)
         if self._closed.is_set():
             self._closed = Event()
         return self._steps(self._closed)
@@ -88,14 +87,20 @@ class Feed:
         if self._length is None:
             if (end := outlook.find_end(self._order, self._place)) is None:
                 raise UnknownLengthError(
-                    "this run has no known length, since a source is endless or still grows: "
-                    "give the recipe `steps`"
+                    "this run has no known length, since a source is endless, or has windows that "
+                    "are still to come: give the recipe `steps`"
                 )
             self._length = end.step
         return self._length
 
     def __bool__(self) -> bool:
         return True  # or `if feed:` would ask for the length
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_workers": None, "_closed": None, "_maker": None, "_ahead": deque()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _closed=Event())
 
     def __enter__(self) -> Self:
         return self
@@ -114,22 +119,30 @@ class Feed:
             logging.getLogger("stepfeed").warning(
                 f"stepfeed: resuming at step {place.step:,} with edits: {'; '.join(edits)}"
             )
-        self._loaded, self._length = place, self.recipe.steps
-        self._move_to(place)
+        self._start_from(place)
+        self._was_edited = bool(edits)
         self._vetted = place.step > 0 and not edits
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, by replaying sizes. No sample is read."""
         step = whole_number("step", step, 0)
-        last = self.recipe.steps
+        origin, last = self._origin, self.recipe.steps
+        if step < origin.step or step == 0:
+            if self._was_edited and step:
+                raise SettingError(
+                    f"cannot seek to step {step:,}: the steps before {origin.step:,} were those of "
+                    "another recipe. Load an earlier state, or seek to 0 to start anew"
+                )
+            origin = self._order.start
         if last is None or step <= last:
-            known = (self._place, self._loaded, self._order.start)
-            nearest = next(place for place in known if place.step <= step)
+            on_the_way = origin is self._origin and self._place.step <= step
             self._closed = Event() if self._closed.is_set() else self._closed
-            place = self._order.advance(nearest, step, self._closed)
+            place = self._order.advance(self._place if on_the_way else origin, step, self._closed)
             last = place.step
         if last < step:
             raise SettingError(f"cannot seek to step {step:,}: the run has {last:,} steps")
+        if origin is not self._origin:
+            self._start_from(origin)
         self._move_to(place)
 
     def window(self, source: str, index: int) -> WindowView:
@@ -140,6 +153,12 @@ class Feed:
         """End the iteration, any wait for episodes, and the workers. Any thread may call it."""
         self._closed.set()
         self._stop_workers()
+
+    def _start_from(self, origin: Place) -> None:
+        self._origin = origin  # the run's start, or a loaded state
+        self._length = self.recipe.steps
+        self._was_edited = self._vetted = False
+        self._move_to(origin)
 
     def _move_to(self, place: Place) -> None:
         self._place = place
@@ -180,13 +199,13 @@ class Feed:
                 ahead.append(following)
         step = maker.finish(planned)
         self._place = planned.cut.after
-        self._finished = self._order.is_over(self._place)
+        self._finished = self._place.step == self._length or self._order.is_over(self._place)
         return step
 
     def _begin(self) -> StepMaker:
         order, place = self._order, self._place
         if not self._vetted:
-            outlook.vet(order, place)
+            vet(order, place)
             self._vetted = True
         self._maker = StepMaker(order, place, self._layout, *resolve_ranks(*self._ranks))
         return self._maker

@@ -59,7 +59,7 @@ def reader_of(
             'or take each step from one source with Blend(per="step")'
         )
     stores = [source.store for source in order.sources]
-    sizes = [source.given_sizes for source in order.sources]
+    sizes = [None if each.sizes.are_the_stores else each.sizes for each in order.sources]
     return Reader(order.names, stores, layout, collate, order.recipe.seed, sizes)
 
 

@@ -44,6 +44,11 @@ class Step:
     _metrics: Callable[[], dict[str, float]] = field(repr=False)
     _state: Callable[[], dict[str, Any]] = field(repr=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled step has its figures, and not the whole feed that they come from."""
+        lazy = {name: getattr(self, name) for name in ("windows", "metrics", "state")}
+        return vars(self) | lazy | {f"_{name}": None for name in lazy}
+
     @cached_property
     def windows(self) -> dict[str, WindowView]:
         """The newest window of each windowed source that this step drew from."""

@@ -23,7 +23,7 @@ def default_cache() -> Path:
 
 
 def digest(*parts: object) -> str:
-    """Return a short, stable name for some JSON values."""
+    """Return a short name for some JSON values. States and journals hold it: it never changes."""
     text = json.dumps(parts, sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 

@@ -31,7 +31,7 @@ class Survey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cutting:
+class OversizePolicy:
     max_length: int | None
     oversize: str
 
@@ -45,7 +45,7 @@ class Cutting:
 class Pieces:
     sizes: Column
     rows: range | RowList
-    cutting: Cutting
+    policy: OversizePolicy
     survey: Survey | None = None  # without one, each row is one piece
     # For each row that is split or skipped: its position in `rows`, its first piece, and the piece
     # after its last. A made-up row comes first, so that every piece has one at or before it.
@@ -56,7 +56,7 @@ class Pieces:
 
     def locate(self, pieces: Ints) -> tuple[Ints, Ints, Ints]:
         """Return the row, start and stop of each piece."""
-        limit = self.cutting.limit
+        limit = self.policy.limit
         positions, starts = pieces, np.zeros(len(pieces), np.int64)
         if self.table is not None and limit is not None:
             cut_positions, firsts, ends = self.table
@@ -80,23 +80,27 @@ def rows_at(rows: range | RowList, positions: Ints) -> Ints:
 
 
 def surveyed(
-    sizes: Column, rows: range | RowList, cutting: Cutting, cache: Path | None = None, key: str = ""
+    sizes: Column,
+    rows: range | RowList,
+    policy: OversizePolicy,
+    cache: Path | None = None,
+    key: str = "",
 ) -> Pieces:
     """Go through the sizes of `rows`. With a cache, many rows are gone through only once."""
     if cache is None or len(rows) <= _CACHED_FROM:
-        packed = _survey(sizes, rows, cutting)
+        packed = _survey(sizes, rows, policy)
     else:
         # The probe guards against a store whose fingerprint stays when its sizes change.
         probe = sizes[rows_at(rows, np.arange(_PROBES) * (len(rows) // _PROBES))].tolist()
-        key = digest("pieces", key, len(rows), probe, cutting.max_length, cutting.oversize)
-        packed = cached_array(cache, key, lambda: _survey(sizes, rows, cutting))
+        key = digest("pieces", key, len(rows), probe, policy.max_length, policy.oversize)
+        packed = cached_array(cache, key, lambda: _survey(sizes, rows, policy))
     header = len(Survey._fields)
     table = packed[header:].reshape(3, -1)
     survey = Survey(*packed[:header].tolist())
-    return Pieces(sizes, rows, cutting, survey, table if table.shape[1] > 1 else None)
+    return Pieces(sizes, rows, policy, survey, table if table.shape[1] > 1 else None)
 
 
-def _survey(sizes: Column, rows: range | RowList, cutting: Cutting) -> Ints:
+def _survey(sizes: Column, rows: range | RowList, policy: OversizePolicy) -> Ints:
     """Return the fields of `Survey`, followed by the rows of the table."""
     tokens = longest = longest_row = 0
     long_positions, long_sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
@@ -107,21 +111,21 @@ def _survey(sizes: Column, rows: range | RowList, cutting: Cutting) -> Ints:
         largest = int(chunk.argmax())
         if chunk[largest] > longest:
             longest, longest_row = int(chunk[largest]), int(chunk_rows[largest])
-        if cutting.limit is not None and chunk[largest] > cutting.limit:
-            over = chunk > cutting.limit
+        if policy.limit is not None and chunk[largest] > policy.limit:
+            over = chunk > policy.limit
             long_positions.append(positions[over])
             long_sizes.append(chunk[over])
 
     positions, lengths = np.concatenate(long_positions), np.concatenate(long_sizes)
     counts, dropped = np.ones(len(lengths), np.int64), 0
-    if cutting.limit is not None:
-        if cutting.oversize == "split":  # pieces overlap by one token, so that no target is lost
-            counts = -(-(lengths - 1) // (cutting.limit - 1))
+    if policy.limit is not None:
+        if policy.oversize == "split":  # pieces overlap by one token, so that no target is lost
+            counts = -(-(lengths - 1) // (policy.limit - 1))
             tokens += int((counts - 1).sum())
-        elif cutting.oversize == "skip":
+        elif policy.oversize == "skip":
             counts, dropped = counts - 1, int(lengths.sum())
         else:
-            dropped = int((lengths - cutting.limit).sum())
+            dropped = int((lengths - policy.limit).sum())
     pieces = len(rows) + int((counts - 1).sum())
     survey = Survey(pieces, tokens - dropped, len(lengths), dropped, longest, longest_row)
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._random import random_word
+from stepfeed._samples import ROW, START, STOP
 from stepfeed._types import Ints
 from stepfeed.errors import DataError
 from stepfeed.indexing.measures import measure
@@ -37,7 +38,7 @@ class Measure:
         if self._column is None:
             return np.ones(len(rows), np.int64)
         values = np.asarray(self._column[rows])
-        if self._source.cutting.oversize not in ("split", "truncate"):
+        if self._source.policy.oversize not in ("split", "truncate"):
             return values
         sizes = self._source.sizes[rows]  # a piece has its part of its row's measure
         parts = (stops - starts) / np.maximum(sizes, 1)
@@ -45,7 +46,7 @@ class Measure:
 
     def whole(self, table: Ints, position: int, scale: int) -> Ints:
         """Return the measures of the samples from `position` on, in units of 10^-scale."""
-        values = self.of(table[:, 1], table[:, 2], table[:, 3])
+        values = self.of(table[:, ROW], table[:, START], table[:, STOP])
         if scale == 0 and values.dtype.kind != "f":
             return values.astype(np.int64, copy=False)
         # Rounding at random keeps many small errors from adding up.

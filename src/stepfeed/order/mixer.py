@@ -6,10 +6,10 @@ from threading import Event
 import numpy as np
 
 from stepfeed._random import derive_key
-from stepfeed._samples import Samples
+from stepfeed._samples import START, STOP, Samples
 from stepfeed._types import Floats, Ints
 from stepfeed.order.measures import Measure, unit_count
-from stepfeed.order.place import Cut, Place
+from stepfeed.order.place import TOKENS, Cut, Place
 from stepfeed.order.queues import Queues
 from stepfeed.order.sources import OpenSource
 from stepfeed.order.stretches import WindowDraw, table_of
@@ -50,7 +50,7 @@ class Mixer:
 
     def cut(self, weights: Floats, size: int, steps: int, closed: Event | None) -> Cut | None:
         """Cut up to `steps` steps of one size. Returns None if no source has a sample to give."""
-        if weights is not self._asked:
+        if weights is not self._asked and (weights != self._asked).any():
             self._asked = weights
             self._weigh()
         work = _Work(size, self._counts_tokens, 1 if self._per_step else steps, closed)
@@ -64,18 +64,18 @@ class Mixer:
         if not work.cutter[DRAWN]:
             return None
 
-        table, before, queues = work.table(), self.place, self._queues
+        before, ends = self.place, work.ends()
+        given = self._queues.table[:, GIVEN_SAMPLES:].copy()
         self.place = Place(
-            before.step + len(ends := work.ends()),
-            before.tokens
-            + int(queues.table[:, blend.GIVEN_TOKENS].sum() - before.given[:, 1].sum()),
-            queues.table[:, GIVEN_SAMPLES:].copy(),
-            Credits(self._credits.values, self._credits.draws),
-            queues.stretches,
-            before.scale,
-            before.removed,
+            step=before.step + len(ends),
+            tokens=before.tokens + int((given[:, TOKENS] - before.given[:, TOKENS]).sum()),
+            given=given,
+            credits=Credits(self._credits.values, self._credits.draws),
+            stretches=self._queues.stretches,
+            scale=before.scale,
+            removed=before.removed,
         )
-        samples = Samples(self._names, table)
+        samples = Samples(self._names, work.table())
         return Cut(samples, ends, weights, work.windows, before, self.place)
 
     def _weigh(self) -> None:
@@ -145,7 +145,9 @@ class Mixer:
             count = 256 if self._counts_tokens else size
             table = table_of(stretch, source, position, count)
             while self._counts_tokens:
-                fit = int(np.cumsum(table[:, 3] - table[:, 2]).searchsorted(size, side="right"))
+                fit = int(
+                    np.cumsum(table[:, STOP] - table[:, START]).searchsorted(size, side="right")
+                )
                 if fit < count:
                     table = table[: max(fit, 1)]
                     break

@@ -54,6 +54,9 @@ class Order:
         )
         self._mixer: Mixer | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_mixer": None}
+
     def after(self, place: Place, closed: Event | None = None, steps: int = 1) -> Cut | None:
         """Return from one to `steps` steps after `place`, or None at the run's end."""
         left = (self.recipe.steps or ENDLESS) - place.step
@@ -130,6 +133,8 @@ class Order:
             and not place.has_ended(number)
         ]
         why = f"; {', '.join(paused)} still had data, but a weight of 0" if paused else ""
+        if place.step == 0 and not weights.any():
+            raise SettingError("every weight is 0 at step 0: raise at least one")
         if self.recipe.steps is not None:
             raise RanOutError(
                 f"the data runs out after {place.step:,} steps, but steps is {self.recipe.steps:,}"

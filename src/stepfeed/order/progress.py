@@ -9,11 +9,12 @@ from stepfeed.order.windows import WindowView
 
 def windows_of(step: Cut) -> dict[str, WindowView]:
     """Return the newest window of each windowed source that the step drew from."""
-    drew = step.after.given[:, SAMPLES] > step.before.given[:, SAMPLES]
-    carried_on = (step.before.stretches[source] for source in np.flatnonzero(drew).tolist())
+    positions = step.after.given[:, SAMPLES]
+    drew = np.flatnonzero(positions > step.before.given[:, SAMPLES]).tolist()
+    newest = ((step.after.stretches[source], int(positions[source])) for source in drew)
     return {
-        stretch.source.name: WindowView.of(stretch)
-        for stretch in (*carried_on, *step.windows)
+        stretch.source.name: WindowView.of(stretch, position)
+        for stretch, position in newest
         if isinstance(stretch, WindowDraw)
     }
 
@@ -32,8 +33,9 @@ def source_metrics(step: Cut) -> dict[str, float]:
             pieces = stretch.pieces
             own["epochs"] = int(place.given[number, SAMPLES]) / len(pieces)
         elif window := windows.get(source.name):
-            pieces = window._draw.pieces
-            episodes = source.episodes_of(step.samples.rows[step.samples.sources == number])
+            pieces, samples = stretch.pieces, step.samples
+            in_it = (samples.sources == number) & (samples.epochs == window.index)
+            episodes = source.episodes_of(samples.rows[in_it])
             own |= {
                 "window": window.index,
                 "window_start": window.start,

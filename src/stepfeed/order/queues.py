@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepfeed._samples import SOURCE, START, STOP
 from stepfeed.order.measures import Measure
 from stepfeed.order.place import Place
 from stepfeed.order.stretches import Stretch
-from stepfeed.sampling.blend import BLIND, GIVEN_SAMPLES, HEAD, MEASURE, SIZE, TAIL
+from stepfeed.sampling.blend import BLIND, GIVEN_SAMPLES, HEAD, PENDING_MEASURE, PENDING_SIZE, TAIL
 
 _FIRST_BLOCK = 64  # blocks start small, so that the first step comes at once
 
@@ -38,10 +39,10 @@ class Queues:
         self._blocks[source] = min(4 * self._blocks[source], self._depth)
         head = source * self._depth
         samples, pending = self.samples[head : head + count], self.pending[head : head + count]
-        samples[:, 0] = source
+        samples[:, SOURCE] = source
         stretch.write(position, samples)
-        np.subtract(samples[:, 3], samples[:, 2], out=pending[:, SIZE])
-        pending[:, MEASURE] = self._measures[source].whole(samples, position, self._scale)
+        np.subtract(samples[:, STOP], samples[:, START], out=pending[:, PENDING_SIZE])
+        pending[:, PENDING_MEASURE] = self._measures[source].whole(samples, position, self._scale)
         queue[HEAD], queue[TAIL] = head, head + count
 
     def fill_empty(self, wanted: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from stepfeed._seal import seal, unseal
 from stepfeed.errors import StateError, suggest
 from stepfeed.indexing.cache import digest
 from stepfeed.order.order import Order
-from stepfeed.order.place import Place
+from stepfeed.order.place import MEASURE, Place
 from stepfeed.order.sources import OpenSource
 from stepfeed.order.stretches import Epochs, Stretch, WindowDraw, first_stretch
 from stepfeed.recipe.model import Recipe
@@ -23,7 +23,8 @@ _FORMAT = 1
 # These give a place its meaning. The rest of a recipe may be edited between two steps.
 _FIXED = ("seed", "shuffle", "max_length", "oversize")
 _EDITABLE = ("steps", "tokens_per_step", "samples_per_step", "lr", "loss_per")
-_BLEND = ("by", "rule", "alpha", "epsilon", "per", "temperature")
+_ACCOUNTING = ("by", "rule", "alpha", "epsilon", "per")  # credits do not outlast an edit of these
+_BLEND = (*_ACCOUNTING, "temperature")
 _WINDOW = ("episodes", "stride", "samples", "start", "min_episodes", "count", "latest")
 
 
@@ -53,10 +54,16 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Place, list
     """Return the place that a state stands for, and what has been edited since it was saved."""
     saved = unseal(_KIND, _FORMAT, state)
     records, then, now = saved["sources"], saved["recipe"], _settings(order.recipe)
-    reset = {reset} if isinstance(reset, str) else set(reset)
+    reset = {reset} if isinstance(reset, str) else set(reset or ())
     known = sorted({*order.names, *records})
     for name in reset.difference(known):
         raise StateError(f"reset names no source with {name!r}: {suggest(name, known)}")
+
+    if then["seed"] != now["seed"] and not reset and records.keys().isdisjoint(order.names):
+        raise StateError(
+            f"the state is of another run, with seed {then['seed']} and none of this recipe's "
+            "sources: load this run's own, or name its sources in `reset`"
+        )
 
     changes = _differences(then, now, (*now, *then))
     stretches, given, credits = [], np.zeros_like(order.start.given), []
@@ -75,10 +82,14 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Place, list
     changes += [f"source {name!r} is gone, and keeps its place" for name in removed]
 
     scale = saved["scale"]
-    if then["by"] != now["by"]:  # what was owed in the old unit means nothing in the new
-        scale, credits, given[:, 2] = order.start.scale, [0] * len(credits), 0
+    if _differences(then, now, _ACCOUNTING):
+        credits = [0] * len(credits)
         for record in removed.values():
-            record.update(credit=0, given=[*record["given"][:2], 0])
+            record["credit"] = 0
+    if then["by"] != now["by"]:
+        scale, given[:, MEASURE] = order.start.scale, 0
+        for record in removed.values():
+            record["given"][MEASURE] = 0
     accounts = Credits.of(credits, saved["draws"])
     place = Place(saved["step"], saved["tokens"], given, accounts, tuple(stretches), scale, removed)
     return place, changes
@@ -121,8 +132,11 @@ def _stretch(
 
 
 def _marks(stretch: Stretch) -> dict[str, Any]:
-    size = len(stretch.pieces) if isinstance(stretch, Epochs) else None
-    return {"data": digest(stretch.source.fingerprint, size)[:16], "rules": _rules(stretch.source)}
+    source = stretch.source
+    survey = stretch.pieces.survey if isinstance(stretch, Epochs) else None
+    column = source.spec.sizes if isinstance(source.spec.sizes, str) else None
+    data = digest(source.fingerprint, column, survey and (survey.pieces, survey.tokens))
+    return {"data": data[:16], "rules": _rules(source)}
 
 
 def _rules(source: OpenSource) -> str:

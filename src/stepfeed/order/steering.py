@@ -10,7 +10,7 @@ from stepfeed._types import Floats
 from stepfeed.errors import KeyedError, SettingError
 from stepfeed.order.measures import Measure
 from stepfeed.recipe.model import Recipe
-from stepfeed.recipe.values import Scheduled
+from stepfeed.recipe.values import Scheduled, is_on_tokens
 from stepfeed.schedules._blocks import from_dict
 from stepfeed.schedules._schedule import Schedule, as_schedule
 
@@ -27,19 +27,14 @@ def curve(keys: tuple[str, ...], value: Scheduled, length: int | None = None) ->
         raise type(error)(keys + error.keys, error.reason) from None
 
 
-def is_on_tokens(value: Scheduled | None) -> bool:
-    unit = value.get("unit") if isinstance(value, Mapping) else getattr(value, "unit", None)
-    return unit == "tokens"
-
-
 def count_at(what: str, schedule: Curve, moment: int) -> int:
     """Return a schedule's value as a count, rounded down."""
     if not isinstance(schedule, Schedule):
         return int(schedule)
-    return _count(what, float(schedule.curve(np.array([moment], np.float64))[0]), moment)
+    return as_count(what, float(schedule.curve(np.array([moment], np.float64))[0]), moment)
 
 
-def _count(what: str, value: float, moment: int) -> int:
+def as_count(what: str, value: float, moment: int) -> int:
     if not 1 <= value + 1e-9 < math.inf:
         raise SettingError(f"{what} is {value} at {moment:,}: its schedule must stay at 1 or more")
     return min(int(value + 1e-9), 2**62)  # 5.999999999999999 on a ramp means 6
@@ -63,13 +58,9 @@ class Steering:
             0 if isinstance(each, Schedule) else each for each in weights
         ]
         self._schedules = [each for each in (*weights, self.size) if isinstance(each, Schedule)]
-        self._weights = self.fixed_weights
 
     def at(self, step: int, tokens: int, most: int = 1) -> tuple[Floats, int, int]:
-        """Return a step's weights and size, and for how many steps, up to `most`, they hold.
-
-        Weights that have not changed are the same array as before.
-        """
+        """Return a step's weights and size, and for how many steps, up to `most`, they hold."""
         if not self._schedules:
             return self.fixed_weights, int(self.size), most  # type: ignore[arg-type]
         if any(each.unit == "tokens" for each in self._schedules):
@@ -79,40 +70,23 @@ class Steering:
             "steps": np.arange(step, step + most, dtype=np.float64),
             "tokens": np.array([float(tokens)]),
         }
-        values = []
+        values = {}
         for schedule in self._schedules:
-            ahead = schedule.curve(moments[schedule.unit])
-            values.append(float(ahead[0]))
-            if most > 1 and (changes := ahead[1:most] != ahead[0]).any():
-                most = int(changes.argmax()) + 1
+            ahead = schedule.curve(moments[schedule.unit][:most])
+            values[schedule] = float(ahead[0])
+            if most > 1 and (changes := ahead != ahead[0]).any():
+                most = int(changes.argmax())
 
         weights = self.fixed_weights.copy()
-        for source, value in zip(self.scheduled, values, strict=False):
-            if not 0 <= value < math.inf:
+        for source, schedule in self.scheduled.items():
+            if not 0 <= values[schedule] < math.inf:
                 raise SettingError(
-                    f"source {self._names[source]!r} has weight {value} at step {step:,}: "
-                    "its schedule must stay finite and at least 0"
+                    f"source {self._names[source]!r} has weight {values[schedule]} at step "
+                    f"{step:,}: its schedule must stay finite and at least 0"
                 )
-            weights[source] = value * self._factors[source]
-        if (weights != self._weights).any():
-            self._weights = weights
-        size = values[-1] if isinstance(self.size, Schedule) else self.size
-        return self._weights, _count(self.size_key, size, step), most
-
-    def total_size(self, first: int, stop: int, enough: float = math.inf) -> int | None:
-        """Add up the sizes of some steps, stopping at `enough`. None if they depend on the data."""
-        if not isinstance(self.size, Schedule):
-            return int(self.size) * (stop - first)
-        if self.size.unit == "tokens":
-            return None
-        total = 0
-        for begin in range(first, stop, 2**16):
-            sizes = self.size.curve(np.arange(begin, min(begin + 2**16, stop), dtype=np.float64))
-            _count(self.size_key, float(sizes.min()), begin + int(sizes.argmin()))
-            total += int(np.floor(sizes + 1e-9).sum())
-            if total > enough:
-                break
-        return total
+            weights[source] = values[schedule] * self._factors[source]
+        size = values[self.size] if isinstance(self.size, Schedule) else self.size
+        return weights, as_count(self.size_key, size, step), most
 
 
 def _temperature_factors(

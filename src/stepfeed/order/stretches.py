@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from stepfeed._random import derive_key
+from stepfeed._samples import EPOCH, ROW, START, STOP
 from stepfeed._types import Ints
 from stepfeed.indexing.pieces import Pieces
 from stepfeed.order.sources import OpenSource
@@ -33,7 +34,8 @@ class Epochs:
         epochs = self.source.spec.epochs or (1 if self.source.recipe.steps is None else math.inf)
         if epochs == math.inf:
             return ENDLESS
-        return min(max(int(Fraction(str(epochs)) * len(self.pieces)), 1), ENDLESS)
+        samples = Fraction(epochs) * len(self.pieces) + Fraction(1, 10**4)  # 1/3 of 300 is 100
+        return min(max(int(samples), 1), ENDLESS)
 
     @cached_property
     def _key(self) -> int:
@@ -47,9 +49,9 @@ class Epochs:
             pieces = shuffled(self._key, length, position, count)
         else:
             pieces = np.arange(offset, offset + count) % length
-        table[:, 1], table[:, 2], table[:, 3] = self.pieces.locate(pieces)
+        table[:, ROW], table[:, START], table[:, STOP] = self.pieces.locate(pieces)
         within_one = offset + count <= length
-        table[:, 4] = epoch if within_one else np.arange(position, position + count) // length
+        table[:, EPOCH] = epoch if within_one else np.arange(position, position + count) // length
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +80,14 @@ class WindowDraw:
         key = derive_key("window", source.recipe.seed, source.name, self.index)
         pieces = shuffled(key, len(self.pieces), position - self.first, len(table))
         rows, starts, stops = self.pieces.locate(pieces)
-        table[:, 1], table[:, 2], table[:, 3], table[:, 4] = rows, starts, stops, self.index
-        max_length = source.cutting.max_length
-        if max_length is not None and source.cutting.limit is None:  # new rows have no survey
+        table[:, ROW], table[:, START], table[:, STOP], table[:, EPOCH] = (
+            rows,
+            starts,
+            stops,
+            self.index,
+        )
+        max_length = source.policy.max_length
+        if max_length is not None and source.policy.limit is None:  # new rows have no survey
             longest = stops.argmax()
             if stops[longest] > max_length:
                 raise source.too_long(rows[longest], stops[longest], "max_length", max_length)

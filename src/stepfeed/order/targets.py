@@ -32,9 +32,9 @@ class Targets:
     def _look_at(self, row: Ints) -> Callable[[Ints, Ints, Ints], Ints]:
         (sample,) = self._store.read(row)
         if not is_token_sample(sample):
-            return lambda rows, starts, stops: stops - starts
+            return _sizes
         if not (isinstance(sample, Mapping) and sample.keys() & {"labels", *MASKS}):
-            return lambda rows, starts, stops: np.maximum(stops - starts - 1, 0)
+            return _shifted_sizes
         logging.getLogger("stepfeed").warning(
             f"stepfeed: source {self._name!r} has labels, so every rank reads every sample to "
             "count them; a `targets` method on its store would save that"
@@ -44,3 +44,11 @@ class Targets:
     def _read_and_count(self, rows: Ints, starts: Ints, stops: Ints) -> Ints:
         counts = map(count_targets, self._store.read(rows), starts.tolist(), stops.tolist())
         return np.fromiter(counts, np.int64, len(rows))
+
+
+def _sizes(rows: Ints, starts: Ints, stops: Ints) -> Ints:
+    return stops - starts
+
+
+def _shifted_sizes(rows: Ints, starts: Ints, stops: Ints) -> Ints:
+    return np.maximum(stops - starts - 1, 0)

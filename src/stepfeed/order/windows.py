@@ -8,7 +8,7 @@ from functools import cached_property
 from threading import Event
 
 from stepfeed._samples import Samples
-from stepfeed.errors import DataError, SettingError, WaitTimeoutError
+from stepfeed.errors import DataError, SettingError, StepfeedError, WaitTimeoutError
 from stepfeed.order.journal import Journal
 from stepfeed.order.sources import OpenSource
 from stepfeed.order.steering import count_at, curve
@@ -21,7 +21,7 @@ _NOTICE_EVERY = 30.0
 log = logging.getLogger("stepfeed")
 
 
-class NotReadyError(Exception):
+class NotReadyError(StepfeedError):
     """The next window cannot be known without waiting, or the wait was called off."""
 
 
@@ -32,11 +32,12 @@ class WindowView:
     index: int
     start: int
     stop: int
+    left: int = field(compare=False)  # the samples that it has yet to give
     _draw: WindowDraw = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, draw: WindowDraw) -> "WindowView":
-        return cls(draw.index, draw.begin, draw.end, draw)
+    def of(cls, draw: WindowDraw, position: int) -> "WindowView":
+        return cls(draw.index, draw.begin, draw.end, draw.stop - position, draw)
 
     @property
     def held(self) -> int:
@@ -71,18 +72,26 @@ class Slider:
         if source.is_finished() and source.episode_count() < self._first_end:
             raise self._too_few()
 
-    def after(self, draw: WindowDraw, closed: Event | None) -> WindowDraw:
+    def after(self, given: WindowDraw, closed: Event | None) -> WindowDraw:
         """Return the next window that has samples; or the last one, if the source is over."""
+        draw = given
         while not draw.is_last:
-            least = self._first_end if draw.index < 0 else draw.end + self._stride
+            least = max(self._first_end, 0 if draw.index < 0 else draw.end + self._stride)
             end = self._end_of(draw.index + 1, least, closed)
             if end is None:
-                return self._last(draw)
+                break
             draw = self._draw(draw.index + 1, draw.end, end, draw.stop)
             if draw.stop > draw.first:
-                break
+                return draw
             log.warning(f"stepfeed: source {self._source.name!r}: window {draw.index} is empty")
-        return draw
+        if draw.index < 0:
+            raise self._too_few()
+        if not draw.is_last and (left := self._source.episode_count() - draw.end) > 0:
+            log.info(
+                f"stepfeed: source {self._source.name!r} ends after window {draw.index}; its last "
+                f"{left:,} episodes are fewer than a stride, and are in no window"
+            )
+        return replace(given, is_last=True)
 
     def view(self, index: int) -> WindowView:
         """Return one window, without going through the others, and without waiting."""
@@ -97,7 +106,7 @@ class Slider:
             raise SettingError(f"source {name!r} has no window {index} yet: ask later") from None
         if end is None:
             raise SettingError(f"source {name!r} has no window {index}: ask for one that it has")
-        return WindowView.of(self._draw(index, previous_end, end, 0))
+        return WindowView.of(self._draw(index, previous_end, end, 0), 0)
 
     def _draw(self, index: int, previous_end: int, end: int, first: int) -> WindowDraw:
         window = self._window
@@ -106,11 +115,9 @@ class Slider:
         pieces = self._source.window_pieces(begin, end)
         stop = first + (len(pieces) and (window.samples or len(pieces)))
         is_last = index + 1 >= (window.count or math.inf)
-        draw = WindowDraw(
+        return WindowDraw(
             self._source, index, begin, max(begin, previous_end), end, first, stop, is_last
         )
-        vars(draw)["pieces"] = pieces  # saves finding them twice
-        return draw
 
     def _end_of(self, index: int, least: int, closed: Event | None) -> int | None:
         """Return the episode at which a window ends, or None if the store finished before it."""
@@ -148,18 +155,8 @@ class Slider:
                 self._noticed_at = now
                 log.warning(f"stepfeed: waiting: {need}, and there are {count:,}")
             if closed.wait(pause):
-                raise NotReadyError
+                raise NotReadyError(f"the feed was closed while {need}")
             pause = min(1.5 * pause, _LONGEST_POLL)
-
-    def _last(self, draw: WindowDraw) -> WindowDraw:
-        if draw.index < 0:
-            raise self._too_few()
-        if left := max(self._source.episode_count() - draw.end, 0):
-            log.info(
-                f"stepfeed: source {self._source.name!r} ends after window {draw.index}; its last "
-                f"{left:,} episodes are fewer than a stride, and are in no window"
-            )
-        return replace(draw, is_last=True)
 
     def _too_few(self) -> DataError:
         return DataError(

@@ -29,8 +29,22 @@ class Settings(BaseModel):
         """Return a copy with some settings changed, and checked again."""
         return type(self)(**{key: getattr(self, key) for key in self.model_fields_set} | changes)
 
+    def __repr__(self) -> str:
+        given = (key for key in type(self).model_fields if key in self.model_fields_set)
+        shown = (f"{key}={_brief(getattr(self, key))}" for key in given)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    __str__ = __repr__
+
     def _check(self) -> None:
         """Refuse settings that cannot work together."""
+
+
+def _brief(value: object) -> str:
+    """A list may be a whole corpus."""
+    return (
+        reprlib.repr(value) if isinstance(value, list | tuple) and len(value) > 6 else repr(value)
+    )
 
 
 def _first_problem(error: ValidationError) -> KeyedError:

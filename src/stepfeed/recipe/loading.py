@@ -98,13 +98,13 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(path: Any) -> Any:
         if not isinstance(path, str) or "://" in path:
             return path
-        return str(folder / Path(path).expanduser())
+        return str(folder / _from_home(path))
 
     def anchor_glob(pattern: Any) -> Any:
         anchored = anchor(pattern)
         if anchored is pattern or Path(anchored).exists():
             return anchored
-        return str(Path(glob.escape(str(folder))) / Path(pattern).expanduser())
+        return str(Path(glob.escape(str(folder))) / _from_home(pattern))
 
     settings["cache"] = anchor(settings.get("cache") or ".stepfeed")
     tokenizer = settings.get("tokenizer")
@@ -121,6 +121,13 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(window := source.get("window"), dict):
             window["journal"] = anchor(window.get("journal"))
     return settings
+
+
+def _from_home(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:  # no such user, so it is a file's name
+        return Path(path)
 
 
 def _line_of(text: str, keys: tuple[str | int, ...]) -> int:

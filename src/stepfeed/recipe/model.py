@@ -10,7 +10,6 @@ from pydantic import BeforeValidator, Field, StrictBool
 from stepfeed.errors import KeyedError
 from stepfeed.recipe import values
 from stepfeed.recipe.base import Settings
-from stepfeed.schedules._blocks import from_dict
 
 
 class Window(Settings):
@@ -44,6 +43,8 @@ class Window(Settings):
             if self.episodes is None:
                 raise KeyedError(("episodes",), "is missing: give episodes or min_episodes")
             raise KeyedError(("min_episodes",), "is missing: a scheduled `episodes` needs it")
+        if values.is_on_tokens(self.episodes):
+            raise KeyedError(("episodes", "unit"), "does not apply: this schedule runs on episodes")
         if self.latest and self.journal is None:
             raise KeyedError(("journal",), "is missing: `latest` needs a folder that all ranks see")
         if self.journal is not None and not self.latest:
@@ -161,12 +162,15 @@ class Recipe(Settings):
             raise KeyedError(("max_length",), "must be at least 2 to split, as pieces overlap by 1")
         if all(source.weight == 0 for source in self.sources.values()):
             raise KeyedError(("sources",), "every weight is 0: raise at least one")
-        if (
-            self.steps is not None
-            and isinstance(self.lr, Mapping)
-            and self.lr.get("unit") != "tokens"
-        ):
-            try:
-                from_dict({**self.lr, "scale_by_worker": None}, self.steps)
-            except KeyedError as error:
-                raise KeyedError(("lr", *error.keys), error.reason) from None
+        self._check_lengths()
+
+    def _check_lengths(self) -> None:
+        """Build each schedule that is written out, now that the run's length is known."""
+        blocks: dict[tuple[str, ...], Any] = {
+            ("sources", name, "weight"): source.weight for name, source in self.sources.items()
+        }
+        blocks |= {(key,): getattr(self, key) for key in ("tokens_per_step", "samples_per_step")}
+        if self.steps is not None:  # else the feed finds the length, by replaying sizes
+            blocks["lr",] = self.lr
+        for keys, block in blocks.items():
+            values.check_block(keys, block, self.steps)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
 
+from stepfeed.errors import KeyedError
 from stepfeed.schedules._blocks import from_dict
 from stepfeed.schedules._schedule import LengthNeededError
 
@@ -23,6 +24,25 @@ def is_path(data: object) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def is_on_tokens(value: Scheduled | None) -> bool:
+    unit = value.get("unit") if isinstance(value, Mapping) else getattr(value, "unit", None)
+    return unit == "tokens"
+
+
+def check_block(keys: tuple[str, ...], value: object, steps: int | None) -> None:
+    """Refuse a written schedule that cannot be built for a run of `steps`."""
+    if not isinstance(value, Mapping):
+        return
+    on_tokens = is_on_tokens(value)
+    try:  # the notice about scale_by_worker waits for the real build
+        from_dict({**value, "scale_by_worker": None}, None if on_tokens else steps)
+    except KeyedError as error:
+        reason = error.reason
+        if on_tokens and isinstance(error, LengthNeededError):
+            reason += " in this block, as a number of tokens; `stepfeed plan` counts the run's"
+        raise type(error)(keys + error.keys, reason) from None
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise ValueError(f"must be a number, not {reprlib.repr(value)}")
@@ -32,7 +52,7 @@ def _number(value: Any) -> Any:
 def _scheduled(value: Any) -> Any:
     if isinstance(value, Mapping):
         with suppress(LengthNeededError):  # checked again once the run's length is known
-            from_dict({**value, "scale_by_worker": None})  # its notice waits for the real build
+            check_block((), value, None)
         return deepcopy(dict(value))
     if callable(value):
         return value

@@ -44,14 +44,15 @@ class RateFigures:
     first: float
     peak: float
     last: float
-    floor_at: int | None  # the step by which it has fallen to its `stop_lr`
+    floor: float | None  # its `stop_lr`
+    floor_at: int | None  # the step by which it has fallen to that
 
 
-def source_figures(replay: Replay, number: int, is_complete: bool) -> SourceFigures:
+def source_figures(replay: Replay, number: int) -> SourceFigures:
     place, source = replay.place, replay.order.sources[number]
     stretch, (samples, tokens, measure) = place.stretches[number], place.given[number].tolist()
     # A window's source is found to have ended only when its next sample is asked for.
-    unasked = is_complete and replay.order.recipe.steps is None and samples >= stretch.stop
+    unasked = replay.is_complete and replay.order.recipe.steps is None and samples >= stretch.stop
     ended = samples > 0 and (place.has_ended(number) or unasked)
     losses = source.losses(source.pieces)
     survey = None if source.pieces is None else source.pieces.survey
@@ -105,4 +106,4 @@ def rate_figures(rates: dict[int, float], lr: Curve | None) -> RateFigures | Non
     floor_at = None
     if floor is not None and values[peak] > floor >= values[-1]:
         floor_at = steps[peak + int((values[peak:] <= floor).argmax())]
-    return RateFigures(float(values[0]), float(values[peak]), float(values[-1]), floor_at)
+    return RateFigures(float(values[0]), float(values[peak]), float(values[-1]), floor, floor_at)

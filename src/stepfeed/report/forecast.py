@@ -11,6 +11,7 @@ from stepfeed.feed.maker import check_layout
 from stepfeed.order import outlook
 from stepfeed.order.order import Order
 from stepfeed.order.stretches import ENDLESS
+from stepfeed.order.vetting import check_step_sizes
 from stepfeed.recipe.model import Recipe
 from stepfeed.report import figures
 from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
@@ -67,7 +68,7 @@ def forecast(
     order = Order(recipe)
     if layout is not None:
         check_layout(order, layout)
-    outlook.check_step_sizes(order, order.start)
+    check_step_sizes(order, order.start)
     lr = outlook.learning_rate(order, order.start)
     stop = horizon(order, steps)
     replay = Replay(order, layout, dp_size)
@@ -75,17 +76,14 @@ def forecast(
         replay.run(stop, report)
 
     place = replay.place
-    cut_short = place.step == stop and not order.is_over(place)
-    is_complete = not (cut_short or replay.is_waiting)
     sources = {
-        name: figures.source_figures(replay, number, is_complete)
-        for number, name in enumerate(order.names)
+        name: figures.source_figures(replay, number) for number, name in enumerate(order.names)
     }
     batching = figures.batching_figures([mark.planned for mark in replay.marks], dp_size)
     rates = figures.rate_curve(replay, lr)
     rate = figures.rate_figures(rates, lr)
     notes = []
-    if cut_short:
+    if replay.is_cut_short:
         notes.append(f"the run goes on; this is its first {place.step:,} steps")
     if replay.is_waiting:
         notes.append(
@@ -110,12 +108,12 @@ def forecast(
     )
 
 
-def horizon(order: Order, steps: int | None) -> int:
+def horizon(order: Order, steps: int | None, first: int = 0) -> int:
     """Return the step at which to stop looking: as asked, or else the end, if there is one."""
     if steps is not None:
         return min(whole_number("steps", steps), order.recipe.steps or ENDLESS)
     endless = outlook.endless_source(order, order.start) is not None
-    return order.recipe.steps or (ENDLESS_HORIZON if endless else ENDLESS)
+    return order.recipe.steps or (first + ENDLESS_HORIZON if endless else ENDLESS)
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepfeed.order.outlook import MANY_EPOCHS
+from stepfeed.order.vetting import MANY_EPOCHS
 from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
 from stepfeed.report.replay import Replay
 
@@ -30,6 +30,13 @@ def regrets(
             f"the learning rate is at its floor by step {lr.floor_at:,} of {steps:,}: "
             "slow its decay, or lower stop_lr"
         )
+    if (
+        lr is not None
+        and lr.floor is not None
+        and lr.floor < lr.peak == lr.last
+        and replay.is_complete
+    ):
+        yield "the learning rate never decays: make its decay start within the run"
     if batching is not None and batching.fillers >= 0.5:
         yield (
             f"{batching.fillers:.0%} of the micro-batches are fillers, which do no work: "

@@ -60,6 +60,7 @@ class Replay:
         self.windowed_rows = np.zeros(count, np.int64)  # that were in any window
         self.ran_out: RanOutError | None = None
         self.is_waiting = False  # the run goes on in windows that are not there yet
+        self.is_cut_short = False  # the run goes on past the steps that were asked for
         self._longest = max(source.longest or 0 for source in order.sources)
         self._samples = self._laid_out = 0
 
@@ -79,10 +80,15 @@ class Replay:
                 if len(self.marks) > _MOST_MARKS:
                     spacing, self.marks = 2 * spacing, self.marks[::2]
                 report(self.place.step)
+            self.is_cut_short = not self.order.is_over(self.place)
         except RanOutError as error:
             self.ran_out = error
         except NotReadyError:
             self.is_waiting = True
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.is_cut_short or self.is_waiting)
 
     def typical_step(self) -> Example | None:
         """Return the early step that static batching pads neither most nor least."""

@@ -20,7 +20,7 @@ from stepfeed.sampling.odds import draw_source
 # the blend may not look at the next one. The rest add up what it has given.
 HEAD, TAIL, BLIND, GIVEN_SAMPLES, GIVEN_TOKENS, GIVEN_MEASURE = range(6)
 # Columns of `pending`. The measure is what the blend shares out.
-SIZE, MEASURE = range(2)
+PENDING_SIZE, PENDING_MEASURE = range(2)
 # Entries of `cutter`. CUT counts the closed steps and DRAWN their samples, with the open step's.
 CAP, CAP_IS_TOKENS, CUT, DRAWN, STEP_SAMPLES, STEP_TOKENS, PICKED = range(7)
 
@@ -201,7 +201,7 @@ def _pop_soonest(early: Ints, count: int, deadlines: Ints) -> tuple[int, int]:
 def _next_measure(queues: Ints, pending: Ints, source: int) -> int:
     if queues[source, BLIND] or queues[source, HEAD] == queues[source, TAIL]:
         return 1
-    return pending[queues[source, HEAD], MEASURE]  # type: ignore[no-any-return]
+    return pending[queues[source, HEAD], PENDING_MEASURE]  # type: ignore[no-any-return]
 
 
 @kernel_helper
@@ -211,12 +211,14 @@ def _take(
     """Add the source's next sample to a step. Returns its measure, or -1 if it was not taken."""
     head = queues[source, HEAD]
     if cutter[CAP_IS_TOKENS] and cutter[STEP_SAMPLES] > 0:
-        closes = queues[source, BLIND] or cutter[STEP_TOKENS] + pending[head, SIZE] > cutter[CAP]
+        closes = (
+            queues[source, BLIND] or cutter[STEP_TOKENS] + pending[head, PENDING_SIZE] > cutter[CAP]
+        )
         if closes and _close_step(cutter, cuts):
             return Pause.DONE, -1
     if head == queues[source, TAIL]:
         return Pause.WANTED, -1
-    size, measure = pending[head, SIZE], pending[head, MEASURE]
+    size, measure = pending[head, PENDING_SIZE], pending[head, PENDING_MEASURE]
     if cutter[CAP_IS_TOKENS] and size > cutter[CAP]:
         return Pause.TOO_BIG, -1
 

@@ -38,7 +38,7 @@ def piecewise(points: Mapping[int, float], *, interpolate: bool = False) -> Sche
     if flag("interpolate", interpolate):
         slopes[:-1] = np.diff(values) / np.diff(knots)
     description = describe("piecewise", points=table, interpolate=interpolate)
-    return Schedule(partial(_piecewise, knots, values, slopes), description)
+    return Schedule(partial(_piecewise, knots, values, slopes), description, turns=tuple(table))
 
 
 def growing_window(
@@ -58,7 +58,7 @@ def growing_window(
         "exponent": positive("exponent", exponent, 1),
         "scale": positive("scale", minimum if scale is None else scale),
     }
-    window = partial(_growing_window, **{k: Decimal(str(value)) for k, value in settings.items()})
+    window = partial(_growing_window, [Decimal(str(value)) for value in settings.values()])
     return Schedule(as_schedule(window).curve, describe("growing_window", **settings))
 
 
@@ -76,9 +76,8 @@ def _piecewise(knots: Floats, values: Floats, slopes: Floats, steps: Floats) -> 
     return found
 
 
-def _growing_window(
-    episodes: int, minimum: Decimal, growth: Decimal, exponent: Decimal, scale: Decimal
-) -> int:
+def _growing_window(settings: list[Decimal], episodes: int) -> int:
+    minimum, growth, exponent, scale = settings
     with localcontext(Context(prec=28)):  # unlike the platform's pow, the same everywhere
         stretch = (max(episodes - minimum, Decimal(0)) + scale) / scale
         return int(round(minimum + growth * scale * (stretch**exponent - 1) / exponent, 9))

@@ -63,6 +63,8 @@ def exp(
         stop, span = rate.stop(stop_lr, stop_lr_ratio), rate.span("exp without a decay_rate")
         if period >= span:
             period = 100 if span // 10 > 100 else span // 100 + 1
+        if rate.start < 1e-10:
+            raise KeyedError(("start_lr",), "is too small to derive a decay_rate from: give one")
         factor = (max(stop, 1e-10) / rate.start) ** (period / span)
     else:
         floorless = stop_lr is None and stop_lr_ratio is None
@@ -182,7 +184,8 @@ class _Rate:
         if ratio is not None:
             raise KeyedError(("stop_lr_ratio",), "give stop_lr or stop_lr_ratio, not both")
         if number("stop_lr", stop_lr) > self.start:
-            raise KeyedError(("stop_lr",), f"{stop_lr} is above start_lr {self.start}: lower it")
+            fix = "lower it, or use piecewise for a curve that rises"
+            raise KeyedError(("stop_lr",), f"{stop_lr} is above start_lr {self.start}: {fix}")
         return float(stop_lr)
 
     def anneal(
@@ -207,7 +210,8 @@ class _Rate:
             settings |= {"warmup_steps": self.warmup, "warmup_start_factor": self.start_factor}
         curve = partial(_after_warmup, self.start, self.start_factor, self.warmup, decay)
         description = describe(kind, start_lr=self.start, stop_lr=stop, **settings)
-        return Schedule(curve, description, start_lr=self.start, stop_lr=stop)
+        turns = (self.warmup, self.steps or 0)
+        return Schedule(curve, description, start_lr=self.start, stop_lr=stop, turns=turns)
 
 
 def _after_warmup(

@@ -23,6 +23,7 @@ class Schedule:
     unit: str = "steps"
     start_lr: float | None = None
     stop_lr: float | None = None
+    turns: tuple[int, ...] | None = None  # between two of these it only rises or falls
 
     @overload
     def __call__(self, step: float) -> float: ...
