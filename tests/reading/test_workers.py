@@ -74,6 +74,17 @@ def test_workers_do_not_change_the_steps(tmp_path, kind):
     assert run(3) == run(0)
 
 
+def test_arrays_of_any_size_and_order_come_back_whole_and_writable():
+    def collate(samples):
+        grid = np.arange(600_000.0).reshape(200, -1)
+        return [grid, grid.T, grid[::2, 5], grid[:0], np.array(3), np.array(["a", None])]
+
+    [step] = feed_of([0.5], collate=collate, workers=1)
+    for received, sent in zip(step.batches[0].data, collate([]), strict=True):
+        assert np.array_equal(received, sent)
+        assert received.flags.writeable
+
+
 def test_compiled_reading_needs_no_process(tmp_path):
     for _ in feed_of(write_megatron(tmp_path / "a", ROWS), workers=2):
         assert [type(worker) for worker in running()] == [threading.Thread] * 2

@@ -6,13 +6,14 @@ import os
 import pickle
 import random
 import signal
+import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ import numpy as np
 from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.errors import SettingError, StepfeedError, WorkerError
+from stepfeed.feed.line import Packed, pack, receive, send, unpack
 from stepfeed.feed.loader import failure, list_names, sample_seeds
 from stepfeed.feed.reader import Reader
 
@@ -39,7 +41,9 @@ class ReadingProcess:
         self._reader = reader
         self._death: WorkerError | None = None
         self._loading = context.RawArray("q", [-1, -1])  # a source and row, left behind by a crash
-        self._line, far_end = context.Pipe()
+        self._line, far_end = socket.socketpair()
+        for end in (self._line, far_end):
+            end.settimeout(None)  # whatever default the program has set
         self._process = context.Process(
             target=_serve,
             args=(reader, far_end, self._loading, os.getpid()),
@@ -68,19 +72,19 @@ class ReadingProcess:
     def _read(self, names: Samples, micro: MicroBatch) -> Any:
         if self._death is not None:
             raise self._death
-        request = _dump((names, micro, self._reader.growing_examples(names)))
+        request = pack((names, micro, self._reader.growing_examples(names)))
         try:
-            self._line.send_bytes(request)
+            send(self._line, request)
             # The line alone would stay open if the worker had forked.
             while not wait([self._line], _SECONDS_BETWEEN_CHECKS):
                 if not self._process.is_alive():
                     raise EOFError
-            reply = self._line.recv_bytes()
+            reply = receive(self._line)
         except (EOFError, OSError):
             self._death = self._explain_death(names)
             raise self._death from None
         try:
-            data, error, cause = pickle.loads(reply)
+            data, error, cause = unpack(reply)
         except Exception as problem:
             raise failure(f"receiving the data of {list_names(names)}", problem) from problem
         if error is not None:
@@ -101,12 +105,7 @@ class ReadingProcess:
         return WorkerError(f"a worker {how} while reading {name}: {fix}")
 
 
-def _dump(value: object) -> bytes:
-    # Not the line's own pickler, which torch teaches to pass a descriptor for every tensor.
-    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-
-
-def _serve(reader: Reader, line: Connection, loading: Any, trainer: int) -> None:
+def _serve(reader: Reader, line: socket.socket, loading: Any, trainer: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which then stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the trainer's handler may save a checkpoint
     threading.Thread(target=_exit_with, args=(trainer,), daemon=True).start()
@@ -119,29 +118,29 @@ def _serve(reader: Reader, line: Connection, loading: Any, trainer: int) -> None
 
     with suppress(EOFError, ConnectionError):
         while True:
-            names, micro, ready = pickle.loads(line.recv_bytes())
+            names, micro, ready = unpack(receive(line))
             _seed_global_generators(sample_seeds(names[:1], reader.seed)[0])
             try:
                 data = reader.collate(reader.examples(names, ready, watch), names, micro)
-                reply = _dump((data, None, None))
+                reply = pack((data, None, None))
             except Exception as error:
                 watch(-1, -1)
-                reply = _dump_error(error, names)
-            line.send_bytes(reply)
+                reply = _pack_error(error, names)
+            send(line, reply)
 
 
-def _dump_error(error: Exception, names: Samples) -> bytes:
+def _pack_error(error: Exception, names: Samples) -> Packed:
     where = "In the worker:\n" + "".join(traceback.format_exception(error.__cause__ or error))
     cause = error.__cause__
     if not isinstance(error, StepfeedError):
         error, cause = failure(f"handing over the data of {list_names(names)}", error), error
     error.add_note(where.rstrip())
     with suppress(Exception):  # not every exception survives pickling
-        pickle.loads(reply := _dump((None, error, cause)))
+        unpack(reply := pack((None, error, cause)))
         return reply
     plain = WorkerError(str(error))
     plain.add_note(where.rstrip())
-    return _dump((None, plain, None))
+    return pack((None, plain, None))
 
 
 def _seed_global_generators(seed: int) -> None:
