@@ -9,7 +9,7 @@ import pytest
 from bigtable.minigo_table import LONG_AGO, all_rows, moves_in
 
 from stepfeed.errors import SettingError, StoreError
-from stepfeed.stores.bigtable import ledger, open_bigtable
+from stepfeed.stores.bigtable import ledger, open_bigtable, writing
 from stepfeed.stores.bigtable.table import Table
 
 
@@ -45,6 +45,35 @@ def test_a_large_import_is_waited_for(url, minigo):
     minigo.write({0: 1, 1: 1})
     minigo.set_counter(5000)
     assert open_bigtable(f"{url}?grace=600").episode_count() == 2
+
+
+def test_a_writer_that_claimed_many_games_is_waited_for_while_they_arrive(url, minigo):
+    minigo.set_counter(1000, at=LONG_AGO)
+    minigo.write({1: 1}, at=time.time())
+    store = open_bigtable(f"{url}?grace=600")
+    assert store.episode_count() == 2
+    minigo.write({2: 1})
+    minigo.play(dict.fromkeys(range(1001, 1600), 1))  # other writers pass it
+    assert store.episode_count() == 3
+
+
+def test_a_long_extend_shows_its_games_as_it_goes(url, monkeypatch):
+    monkeypatch.setattr(writing, "_MOVES_AT_ONCE", 2)
+    store, write, seen = open_bigtable(f"{url}?grace=600"), Table.write, []
+
+    def watched(*arguments):
+        write(*arguments)
+        seen.append(store.episode_count())
+
+    monkeypatch.setattr(Table, "write", watched)
+    store.extend([{"outcome": [1.0]}] * 5)
+    assert seen[1::2] == [3, 5, 6]
+
+
+def test_a_gap_of_any_size_costs_no_more_than_its_ends(url, minigo):
+    minigo.play({1: 1, 9 * 10**9: 1}, at=time.time())
+    assert open_bigtable(f"{url}?grace=600").episode_count() == 2
+    assert open_bigtable(f"{url}?grace=0").episode_count() == 9 * 10**9 + 1
 
 
 def test_an_old_gap_is_not_waited_for(url, minigo):
@@ -193,6 +222,29 @@ def test_a_rollback_is_noticed_after_regrowth_and_can_be_accepted(
     for reader in (store, open_bigtable(url)):
         assert all_rows(reader, 0, 10).tolist() == rows[:18].tolist()
         assert len(window(reader, 10, regrown_to + 1)) == 2 * (regrown_to - 10)
+
+
+def test_a_game_that_its_writer_sends_again_is_no_rollback(url, minigo):
+    minigo.write({1: 1, 2: 1}, at=LONG_AGO)
+    minigo.play({3: 3}, without=[1, 2])
+    store = open_bigtable(f"{url}?grace=0")
+    rows = all_rows(store, 0, 4)
+    moves = moves_in(store.read(rows[:4]))
+    minigo.write({3: 3}, without=[2])
+    assert window(open_bigtable(f"{url}?grace=0"), 0, 4)[:4] == moves
+
+
+def test_deleting_old_games_is_no_rollback(url, minigo, monkeypatch):
+    monkeypatch.setattr(ledger, "BLOCK", 8)
+    minigo.play(dict.fromkeys(range(1, 15), 1))
+    store = open_bigtable(url)
+    store.episode_rows(0, 15)
+    minigo.delete(key % game for game in range(10) for key in (b"ct_%010d_1", b"g_%010d_m_000"))
+    assert window(store, 10, 15) == [(game, 0) for game in range(10, 15)]
+    with pytest.raises(StoreError, match=r"game 9 .* was deleted.* start to 10"):
+        window(store, 9, 15)
+    minigo.roll_back(13, 14)
+    assert store.accept_rollback() == 13
 
 
 def test_accepting_no_rollback_forgets_nothing(url, minigo):

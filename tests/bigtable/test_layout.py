@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from bigtable.minigo_table import MinigoTable, all_rows, example, move_example, moves_in
+from bigtable.minigo_table import LONG_AGO, MinigoTable, all_rows, example, move_example, moves_in
 from episode_log.marked_episodes import episode, marks_of
 from google.cloud.bigtable import data
 
@@ -59,6 +59,18 @@ def test_it_reads_the_games_of_minigos_importer_and_of_its_live_writers(url, min
     assert not any(store.losses().values())
     sample = store.read(rows[:1])[0]
     assert (sample["x"].dtype, sample["x"].tolist(), sample["outcome"]) == ("uint8", [1, 0, 1], 1)
+
+
+@pytest.mark.parametrize("games", [[0], [0, 1, 2], [1, 2, 5, 6, 7], [70_000, 70_001, 99_999]])
+def test_a_table_without_a_counter_ends_at_its_newest_game(url, minigo, games):
+    minigo.write(dict.fromkeys(games, 1), at=LONG_AGO)
+    store, stop = open_bigtable(url), games[-1] + 1
+    assert store.episode_count() == open_bigtable(f"{url}?archive=true").episode_count() == stop
+    minigo.write({stop: 1})
+    assert store.episode_count() == stop + 1
+    assert store.append({"pi": np.float32([[-1, -1]])}) == stop + 1
+    moves = moves_in(store.read(all_rows(store, stop - 1, stop + 2)))
+    assert moves == [(stop - 1, 0), (stop, 0), (-1, -1)]
 
 
 def test_it_writes_what_minigo_would(url, minigo):

@@ -110,6 +110,15 @@ def test_the_schema_stays_the_same(log, columns, message):
     assert log.episode_count() == 1
 
 
-def test_extend_wants_a_list(log):
+def test_an_episode_may_be_a_tensordict(log):
+    import torch
+    from tensordict import TensorDict
+
+    log.extend(TensorDict({"x": torch.full((2, 3), mark)}, [2]) for mark in range(2))
+    assert log.read([2])[0]["x"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("episodes", [{"x": [1]}, 5])
+def test_extend_wants_a_list(log, episodes):
     with pytest.raises(DataError, match="use append"):
-        log.extend({"x": [1]})
+        log.extend(episodes)

@@ -55,6 +55,14 @@ def test_rows_come_back_in_the_order_asked(log):
     assert log.origin(5).endswith("episode 2, sample 1")
 
 
+@pytest.mark.parametrize("rows", [1, [0.7], np.array([True, False]), [[0]], "0"])
+def test_rows_are_whole_numbers(log, rows):
+    log.append({"value": [10, 11]})
+    assert log.read(row for row in [1]) == [{"value": 11}]
+    with pytest.raises(SettingError, match="list of whole numbers"):
+        log.read(rows)
+
+
 def test_a_sample_is_the_readers_own_copy(log):
     log.append(episode(3))
     (sample,) = log.read([0])
@@ -238,6 +246,14 @@ def test_damage_is_named(log, damage, message):
     damage(log)
     with pytest.raises(StoreError, match=message):
         EpisodeLog(log.path).read([0])
+
+
+def test_a_lost_append_is_not_taken_for_the_end(log):
+    for mark in range(3):
+        log.append(episode(mark))
+    segments(log)[1].unlink()
+    with pytest.raises(StoreError, match=r"lost a segment \(0+1.arrow"):
+        EpisodeLog(log.path)
 
 
 def test_any_arrow_reader_opens_a_segment(log):

@@ -1,4 +1,4 @@
-"""An episode as its writer gives it -> arrays of the same types in every episode."""
+"""What callers give a store of episodes -> arrays, of the same types in every episode."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
-from stepfeed.errors import DataError
+from stepfeed.errors import DataError, SettingError
 
 TOKENS = "input_ids"
 TEXT_TYPES = ("str", "bytes")
@@ -100,8 +100,16 @@ def concatenate(parts: Sequence[Columns]) -> Columns:
     return joined
 
 
+def as_rows(rows: Ints | Iterable[int]) -> Ints:
+    is_lazy = isinstance(rows, Iterable) and not hasattr(rows, "__array__")
+    numbers = np.asarray(list(rows) if is_lazy else rows)
+    if numbers.ndim != 1 or (numbers.dtype.kind not in "iu" and len(numbers)):
+        raise SettingError(f"give rows as a list of whole numbers, not {rows!r:.60}")
+    return numbers.astype(np.int64, copy=False)
+
+
 def list_episodes(episodes: Iterable[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    if isinstance(episodes, Mapping):
+    if isinstance(episodes, Mapping) or not isinstance(episodes, Iterable):
         raise DataError("extend takes a list of episodes: use append for one")
     return list(episodes)
 
@@ -122,7 +130,9 @@ def to_columns(episode: Mapping[str, Any], schema: Schema | None) -> Columns:
     >>> [str(column.type) for column in to_columns(episode, None).values()]
     ['int8 of shape (3, 3)', 'lists of int64', 'float64']
     """
-    if not isinstance(episode, Mapping) or not episode:
+    if isinstance(episode, Mapping):
+        episode = dict(episode.items())  # a TensorDict iterates over its rows
+    if not isinstance(episode, dict) or not episode:
         raise DataError(
             "an episode is a dict of columns with one entry for each sample, such as "
             f"{{'reward': [0.0, 1.0]}}, not {episode!r:.60}"

@@ -22,7 +22,7 @@ class Address(BaseModel):
     emulator: str | None  # as when it was opened, so that a trial never moves on to the real thing
     app_profile: str | None = None
     timeout: float = Field(default=60, gt=0)  # seconds for one request, its retries included
-    grace: float = Field(default=10, ge=0)  # seconds that a writer may take over one game
+    grace: float = Field(default=5, ge=0)  # seconds that a writer may take over one game
     archive: bool = False  # nobody writes to the table any more, and neither do we
 
     def __str__(self) -> str:

@@ -2,12 +2,23 @@
 
 import logging
 import time
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from stepfeed.stores.bigtable.layout import State, read_counts, read_counts_of, read_state
+from stepfeed.stores.bigtable import layout
+from stepfeed.stores.bigtable.layout import Count, Counter
 from stepfeed.stores.bigtable.ledger import Blocks, count_settled, rolled_back
 from stepfeed.stores.bigtable.table import Table
 
 _FIRST_LOOK = 256  # games; a look goes further back only while it finds writers at work
+
+
+class _Gap(NamedTuple):
+    """Games [first, stop) have no count, and their writers were last known to work at `active`."""
+
+    first: int
+    stop: int
+    active: int
 
 
 class Arrivals:
@@ -15,67 +26,76 @@ class Arrivals:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        self._counter = 0
+        self._reached = 0  # by the counter
         self._ready = 0
-        self._missed_at: dict[int, float] = {}
+        self._awaited_since: dict[_Gap, float] = {}
         self._watermark_told = 0
 
-    def state(self, newest: Blocks) -> State:
-        """Return the table's state, if it still covers the blocks, which were read before it."""
-        reached = max(self._counter, count_settled(newest) - 1)
-        state = read_state(self._table)
-        if state.counter < reached:
-            raise rolled_back(
-                self._table, f"its counter fell from {reached:,} to {state.counter:,}"
-            )
-        self._counter = state.counter
-        return state
+    def counter(self, newest: Blocks) -> Counter:
+        """Return the table's counter, if it still covers the blocks, which were read before it."""
+        reached = max(self._reached, count_settled(newest) - 1)
+        counter = layout.read_counter(self._table, guess=reached)
+        if counter.game < reached:
+            raise rolled_back(self._table, f"its counter fell from {reached:,} to {counter.game:,}")
+        self._reached = counter.game
+        return counter
 
     def count(self, newest: Blocks) -> int:
         """Return the first game that is still worth waiting for."""
-        state = self.state(newest)
+        counter, state = self.counter(newest), layout.read_state(self._table)
         if state.final_count is not None:
             return state.final_count
         if self._table.address.archive:
-            return self.claimed(state)
+            return self.claimed(counter)
         ready = max(self._ready, count_settled(newest))
-        if state.counter >= state.watermark:
-            ready = self._first_awaited(ready, state)
+        if counter.game >= state.watermark:
+            ready = self._first_awaited(ready, counter)
         elif self._watermark_told != state.watermark:
             self._watermark_told = state.watermark
             logging.getLogger("stepfeed").warning(
                 "stepfeed: %s holds new games back until its counter, now %d, reaches the "
                 "watermark of %d; require_fresh_games(0) lifts it",
                 self._table.address,
-                state.counter,
+                counter.game,
                 state.watermark,
             )
         self._ready = max(self._ready, ready)
         return self._ready
 
-    def claimed(self, state: State) -> int:
+    def claimed(self, counter: Counter) -> int:
         """Return the count if no more come. Only live writers use the counter's own number."""
-        return state.counter + len(read_counts_of(self._table, [state.counter]))
+        return counter.game + len(layout.read_counts_of(self._table, [counter.game]))
 
-    def _first_awaited(self, ready: int, state: State) -> int:
+    def _first_awaited(self, ready: int, counter: Counter) -> int:
         now, grace = time.time(), self._table.address.grace
-        awaited = stop = state.counter + 1
-        claimed_by = state.counted_at / 1000  # a game was claimed before any later one was written
-        missed_at, reach = {}, _FIRST_LOOK
-        while stop > ready:
-            first = max(ready, stop - reach)
-            counts = read_counts(self._table, [(first, stop)])
-            for game in reversed(range(first, stop)):
-                if game in counts:
-                    claimed_by = min(claimed_by, counts[game].written / 1000)
-                elif game == state.counter:
-                    awaited = game
-                elif game > 0:  # live writers start from 1
-                    missed_at[game] = self._missed_at.get(game, now)  # for clocks that run ahead
-                    if now - min(claimed_by, missed_at[game]) < grace:
-                        awaited = game
-            if awaited >= min(stop, state.counter):
+        floor, stop = max(ready - 1, 0), counter.game + 1
+        reach = stop if self._awaited_since else _FIRST_LOOK
+        counts: dict[int, Count] = {}
+        while True:
+            first = max(floor, stop - reach)
+            counts |= layout.read_counts(self._table, [(first, stop)])
+            awaited = {}
+            for gap in _gaps(counts, max(first, ready), counter):
+                since = self._awaited_since.get(gap, now)  # for writers whose clocks run ahead
+                if now - min(gap.active / 1000, since) < grace:
+                    awaited[gap] = since
+            if first == floor or (first in counts and all(gap.first >= stop for gap in awaited)):
                 break
             stop, reach = first, reach * 2
-        self._missed_at = missed_at
-        return awaited
+        self._awaited_since = awaited
+        # The counter's own number may be the importer's next, so it is never given up.
+        end = counter.game + (counter.game in counts)
+        return min((gap.first for gap in awaited), default=end)
+
+
+def _gaps(counts: dict[int, Count], first: int, counter: Counter) -> Iterator[_Gap]:
+    """Yield the gaps from `first` up to the counter, the newest first."""
+    stop, claimed = counter.game, counter.written
+    for game in sorted({first - 1, *(game for game in counts if game >= first)}, reverse=True):
+        before = counts.get(game)
+        if stop > max(game + 1, 1):  # live writers start from 1
+            # A writer that is working through many games has just written the one before.
+            yield _Gap(game + 1, stop, max(claimed, before.written if before else 0))
+        if before:  # each game was claimed before any later one was written
+            claimed = min(claimed, before.written)
+        stop = min(stop, game)

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed.errors import StoreError
-from stepfeed.stores.bigtable.layout import Count, read_counts, read_counts_of
+from stepfeed.stores.bigtable.layout import Count, find_oldest, read_counts, read_counts_of
 from stepfeed.stores.bigtable.table import Column, Row, Table
 
 BLOCK = 1024
 _FORMAT = 1
 _GAME = np.dtype([("moves", "<i4"), ("written", "<i8")])  # all zero for a game that was given up
 _LAST_BLOCK = 9_999_999
-_WITNESSES = 4  # of each of the newest two blocks; Minigo's rollback spares the very last game
+_WITNESSES = 3  # more than one, since Minigo's rollback spares the very last game
 
 Games = NDArray[np.void]
 Blocks = dict[int, Games]
@@ -67,23 +67,37 @@ class Ledger:
         """Return the last two blocks, the newer first."""
         return self._parse(self._table.head((_key(below - 1), _key(0) + b"\0"), limit=2))
 
-    def changed(self, blocks: Blocks, last: int = _WITNESSES) -> list[int]:
-        """Return which of each block's `last` games the table no longer holds as they were."""
-        settled = {
-            number * BLOCK + place: Count(*games[place].item())
-            for number, games in blocks.items()
-            for place in np.flatnonzero(games["moves"])[-last:].tolist()
-        }
-        now = read_counts_of(self._table, settled)
-        return [game for game, count in settled.items() if now.get(game) != count]
+    def check_witnesses(self, newest: Blocks) -> None:
+        """Raise if a rollback took the last games that were settled, even if others came since."""
+        witnesses = _counts_in(newest, last=_WITNESSES)
+        now = read_counts_of(self._table, witnesses)
+        changed = [game for game, count in witnesses.items() if now.get(game) != count]
+        # One count that is newer and no different comes from a writer that tried again.
+        if len(changed) == _WITNESSES or not all(
+            game in now and now[game].moves == witnesses[game].moves for game in changed
+        ):
+            raise rolled_back(self._table, f"game {min(changed):,} is gone or written anew")
+
+    def first_kept(self) -> int:
+        """Return the game before which old ones were deleted to free their space, or 0."""
+        oldest = find_oldest(self._table)
+        is_unchanged = self.count_of(oldest) == read_counts_of(self._table, [oldest]).get(oldest)
+        return oldest if is_unchanged else 0
 
     def forget_rolled_back(self, counter: int) -> int:
         """Unsettle the games from the first that has changed. Return how many stay settled."""
         since = min(counter + 1, count_settled(self.newest()))
+        first_kept = self.first_kept()
+        if first_kept > counter:  # the rollback took all but the game that it spares
+            first_kept = 0
         blocks: Blocks = {}
         for pair in self._backwards():
             blocks.update(pair)
-            changed = self.changed(pair, last=BLOCK)
+            settled = {
+                game: count for game, count in _counts_in(pair).items() if game >= first_kept
+            }
+            now = read_counts_of(self._table, settled)
+            changed = [game for game, count in settled.items() if now.get(game) != count]
             since = min([since, *changed])
             if not changed and min(pair) * BLOCK < since:
                 break
@@ -138,6 +152,16 @@ class Ledger:
 
 def count_settled(newest: Blocks) -> int:
     return max((number * BLOCK + len(games) for number, games in newest.items()), default=0)
+
+
+def _counts_in(blocks: Blocks, last: int = 2 * BLOCK) -> dict[int, Count]:
+    """Return the counts of the `last` games in the blocks that have moves."""
+    counts = [
+        (number * BLOCK + place, Count(*blocks[number][place].item()))
+        for number in sorted(blocks)
+        for place in np.flatnonzero(blocks[number]["moves"])[-last:].tolist()
+    ]
+    return dict(counts[-last:])
 
 
 def rolled_back(table: Table, evidence: str) -> StoreError:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from stepfeed.errors import StoreError
 from stepfeed.stores.bigtable.layout import (
     EXAMPLE,
+    LAST_GAME,
     MOVE,
     ROWS_PER_GAME,
     game_prefix,
@@ -60,7 +61,7 @@ class Moves:
         self.holes |= {int(key[-15:]) for key in self._table.scan([_hole_span(first, stop)])}
 
     def forget_holes(self, since: int) -> None:
-        keys = self._table.scan([_hole_span(since, 10**10 - 1)])
+        keys = self._table.scan([_hole_span(since, LAST_GAME)])
         self._table.write({key: {} for key in keys}, replace=True)
 
     def _fetch(self, keys: Iterable[bytes]) -> dict[bytes, Row]:
@@ -79,7 +80,12 @@ class Moves:
                     f"{address} has no move {move:,} of game {game:,} (row {row}): its rows are "
                     "not consecutive, so give the source a window, or take them from episode_rows"
                 )
-            if counts.get(game) != count:
+            if game not in counts and game < (oldest := self._ledger.first_kept()):
+                raise StoreError(
+                    f"game {game:,} of {address} was deleted, and the oldest is now {oldest:,}: "
+                    f"set the window's start to {oldest} or later, and delete only behind it"
+                )
+            if game not in counts or counts[game].moves != count.moves:
                 raise rolled_back(self._table, f"game {game:,} is gone or written anew")
         newest = max(count.written for count in counts.values()) / 1000
         deadline = 0 if address.archive else min(newest, time.time()) + address.grace

@@ -14,11 +14,11 @@ from stepfeed.stores.bigtable.address import Address
 from stepfeed.stores.bigtable.arrivals import Arrivals
 from stepfeed.stores.bigtable.examples import MINIGO_SCHEMA, decode_example
 from stepfeed.stores.bigtable.layout import ROWS_PER_GAME
-from stepfeed.stores.bigtable.ledger import Ledger, rolled_back
+from stepfeed.stores.bigtable.ledger import Ledger
 from stepfeed.stores.bigtable.moves import Moves
 from stepfeed.stores.bigtable.table import Table
 from stepfeed.stores.bigtable.writing import recorded_schema, write_games
-from stepfeed.stores.episode_columns import Schema, list_episodes
+from stepfeed.stores.episode_columns import Schema, as_rows, list_episodes
 from stepfeed.stores.sequence import Constant
 
 
@@ -70,7 +70,7 @@ class BigtableStore:
 
     def finish(self) -> None:
         """Say that no more games will come, so that windows end instead of waiting."""
-        count = self._arrivals.claimed(layout.read_state(self._table))
+        count = self._arrivals.claimed(layout.read_counter(self._table))
         self._table.write_once(layout.STATE, layout.FINAL_COUNT, layout.encode_number(count))
 
     @property
@@ -82,7 +82,7 @@ class BigtableStore:
         """Set the watermark `count` games ahead, for us and for Minigo, and return it."""
         if not isinstance(count, int | np.integer) or count < 0:
             raise SettingError(f"cannot require {count!r} fresh games: give a whole number from 0")
-        watermark = layout.read_state(self._table).counter + int(count)
+        watermark = layout.read_counter(self._table).game + int(count)
         self._table.write({layout.STATE: {layout.WATERMARK: layout.encode_number(watermark)}})
         return watermark
 
@@ -91,7 +91,7 @@ class BigtableStore:
 
         Windows that end at or before it stay as they were. Stop the table's feeds first.
         """
-        since = self._ledger.forget_rolled_back(layout.read_state(self._table).counter)
+        since = self._ledger.forget_rolled_back(layout.read_counter(self._table).game)
         self._moves.forget_holes(since)
         self._start_afresh()
         return since
@@ -118,16 +118,15 @@ class BigtableStore:
 
     def episode_rows(self, first: int, stop: int, /) -> GameRows:
         newest = self._ledger.newest()
-        counter = self._arrivals.state(newest).counter
-        if changed := self._ledger.changed(newest):
-            raise rolled_back(self._table, f"game {min(changed):,} is gone or written anew")
+        counter = self._arrivals.counter(newest).game
+        self._ledger.check_witnesses(newest)
         if not 0 <= first <= stop <= counter + 1:
             raise StoreError(
                 f"games {first:,} to {stop:,} were asked of {self._table.address}, "
                 f"whose counter is at {counter:,}"
             )
         games = self._ledger.settle(first, stop)
-        given_up = set((first + np.flatnonzero(games["written"] == 0)).tolist())
+        given_up = set((first + np.flatnonzero((games["moves"] | games["written"]) == 0)).tolist())
         self._late |= layout.read_counts_of(self._table, given_up - self._late).keys()
         self._missing = (self._missing | given_up) - self._late - {0}  # live writers start from 1
         self._moves.recall_holes(first, stop)
@@ -135,7 +134,7 @@ class BigtableStore:
 
     def read(self, rows: Ints | Iterable[int], /) -> list[dict[str, Any]]:
         """Return each row as a dict of its features."""
-        rows = np.asarray(rows, np.int64).tolist()
+        rows = as_rows(rows).tolist()
         examples, samples = self._moves.read(rows), []
         for row in rows:
             try:
@@ -150,7 +149,7 @@ class BigtableStore:
         return stops - starts
 
     def episodes_of(self, rows: Ints, /) -> Ints:
-        return np.asarray(rows, np.int64) // ROWS_PER_GAME
+        return as_rows(rows) // ROWS_PER_GAME
 
     def origin(self, row: int, /) -> str:
         return f"{self._table.address}, row {layout.move_key(row).decode()}"

@@ -65,9 +65,9 @@ class Table:
         ranges = [data.RowRange(start, stop) for start, stop in spans if start < stop]
         return self._query_in_parts("row_ranges", ranges, columns)
 
-    def head(self, span: Span, limit: int) -> dict[bytes, Row]:
-        """Return the first `limit` rows of a span."""
-        return self._query((), row_ranges=data.RowRange(*span), limit=limit)
+    def head(self, span: Span, limit: int, columns: Sequence[Column] = ()) -> dict[bytes, Row]:
+        """Return the first `limit` rows that `scan` would."""
+        return self._query(columns, row_ranges=data.RowRange(*span), limit=limit)
 
     def write(self, rows: Mapping[bytes, Mapping[Column, bytes]], replace: bool = False) -> None:
         """Write each row atomically. With `replace`, it loses its other cells."""

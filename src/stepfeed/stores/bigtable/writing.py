@@ -7,7 +7,7 @@ from typing import Any
 from stepfeed.errors import DataError, StoreError
 from stepfeed.stores.bigtable import layout
 from stepfeed.stores.bigtable.examples import MINIGO_SCHEMA, encode_examples
-from stepfeed.stores.bigtable.table import Table
+from stepfeed.stores.bigtable.table import Column, Table
 from stepfeed.stores.episode_columns import (
     TOKENS,
     Columns,
@@ -18,21 +18,26 @@ from stepfeed.stores.episode_columns import (
     schema_of,
 )
 
+_MOVES_AT_ONCE = 2048  # readers wait for a long write only while they see games arrive
+
 
 def write_games(table: Table, episodes: Sequence[Mapping[str, Any]]) -> range:
     """Take the next numbers, and write a game under each. Return the numbers."""
     games = [encode_examples(columns) for columns in _checked(table, episodes)]
     stop = table.increment(layout.STATE, layout.COUNTER, len(games)) + 1
     numbers = range(stop - len(games), stop)
-    moves, counts = {}, {}
+    moves: dict[bytes, dict[Column, bytes]] = {}
+    counts: dict[bytes, dict[Column, bytes]] = {}
     for game, examples in zip(numbers, games, strict=True):
         first_row, count = game * layout.ROWS_PER_GAME, {layout.MOVE_COUNT: b"%d" % len(examples)}
         for move, example in enumerate(examples):
             cells = {layout.EXAMPLE: example, layout.MOVE: b"%d" % move}
             moves[layout.move_key(first_row + move)] = cells if move else cells | count
         counts[layout.count_key(game, len(examples))] = count
-    table.write(moves)
-    table.write(counts)  # last, so that a writer that dies leaves no partial game to be drawn
+        if len(moves) >= _MOVES_AT_ONCE or game == numbers[-1]:
+            table.write(moves)
+            table.write(counts)  # last, so that a writer that dies leaves no partial game to draw
+            moves, counts = {}, {}
     return numbers
 
 
@@ -55,12 +60,16 @@ def _checked(table: Table, episodes: Sequence[Mapping[str, Any]]) -> list[Column
                 f"{table.address} cannot hold 'input_ids', since Minigo's layout has no place for "
                 "the sizes of samples: use an EpisodeLog"
             )
-        if state.schema:
+        if state.counter is None and (newest := layout.find_newest(table)):
+            # Or the games that are there would be overwritten.
+            table.write_once(layout.STATE, layout.COUNTER, layout.encode_number(newest.game))
+        elif state.schema:
             return games
-        if state.counter:
+        elif state.counter and (state.counter.game or layout.find_newest(table)):
             _check_like_minigo(table, schema)
             return games
-        table.write_once(layout.STATE, layout.SCHEMA, json.dumps(schema).encode())
+        else:
+            table.write_once(layout.STATE, layout.SCHEMA, json.dumps(schema).encode())
 
 
 def _check_like_minigo(table: Table, schema: Schema) -> None:

@@ -61,6 +61,7 @@ class Folder:
             self._create()
         self._snapshot = self._without_tail(self._read_manifest())
         self.id = self._snapshot.manifest.id
+        self._check_tail()
 
     def look(self) -> Snapshot:
         """Return what the log holds now."""
@@ -87,10 +88,7 @@ class Folder:
                 return action(snapshot)
             except FileNotFoundError as error:
                 if self.look().text == snapshot.text:
-                    raise StoreError(
-                        f"episode log {self.path} has lost a segment ({error}): "
-                        "restore it from a copy"
-                    ) from error
+                    raise self._lost(error) from error
 
     def open(self, name: str) -> Segment:
         if (segment := self._mapped.get(name)) is None:
@@ -165,6 +163,19 @@ class Folder:
                 os.link(draft, self._manifest)  # of several who create the log, the first wins
             sync_folder(self.path)
             sync_folder(self.path.parent)
+
+    def _check_tail(self) -> None:
+        """Refuse a tail with a file missing, which would pass for the end of the log."""
+        with self.explaining("open"):
+            # Listed first, so that the look after it knows every append here.
+            firsts = [path.stem for path in self.segments.glob("*.arrow") if path.stem.isdecimal()]
+        if max(map(int, firsts), default=0) > (count := self.look().episode_count):
+            raise self._lost(tail_name(count))
+
+    def _lost(self, segment: object) -> StoreError:
+        return StoreError(
+            f"episode log {self.path} has lost a segment ({segment}): restore it from a copy"
+        )
 
     def _read_manifest(self) -> bytes:
         try:

@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 from stepfeed._types import Ints
 from stepfeed.collate.tokens import MASKS, count_targets
 from stepfeed.errors import SettingError, StoreError
-from stepfeed.stores.episode_columns import TOKENS, Schema, check_episodes, list_episodes, schema_of
+from stepfeed.stores.episode_columns import (
+    TOKENS,
+    Schema,
+    as_rows,
+    check_episodes,
+    list_episodes,
+    schema_of,
+)
 from stepfeed.stores.episode_log import upkeep
 from stepfeed.stores.episode_log.folder import Folder, Snapshot, sync_folder
 from stepfeed.stores.episode_log.manifest import Entry, tail_name
@@ -151,7 +158,7 @@ class EpisodeLog:
 
     def read(self, rows: Ints | Iterable[int], /) -> list[dict[str, Any]]:
         """Return each row as a dict of its columns."""
-        return self._read(_as_rows(rows), None)
+        return self._read(as_rows(rows), None)
 
     @property
     def sizes(self) -> Column:
@@ -182,7 +189,7 @@ class EpisodeLog:
         return _LazyColumn(values)
 
     def episodes_of(self, rows: Ints, /) -> Ints:
-        rows = _as_rows(rows)
+        rows = as_rows(rows)
         episodes = np.empty(len(rows), np.int64)
         for entry, segment, positions in self._locate(rows):
             local_rows = rows[positions] - entry.first_row
@@ -251,11 +258,7 @@ class _LazyColumn:
     values: Callable[[Ints], NDArray[Any]]
 
     def __getitem__(self, rows: Ints, /) -> NDArray[Any]:
-        return self.values(_as_rows(rows))
-
-
-def _as_rows(rows: Ints | Iterable[int]) -> Ints:
-    return np.asarray(rows, np.int64)
+        return self.values(as_rows(rows))
 
 
 def _group(keys: NDArray[np.intp]) -> Iterator[tuple[int, Ints]]:
