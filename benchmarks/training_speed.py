@@ -22,7 +22,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import stepfeed as sf
-from stepfeed.torch import accumulate, attend_per_segment, causal_lm_loss
+from stepfeed.torch import accumulate, causal_lm_loss
 
 
 def standard_library_functions(length):
@@ -66,11 +66,9 @@ def usual_steps(model, recipe, rows, grouped=False):
         yield total.item(), step.tokens, computed
 
 
-def stepfeed_steps(model, recipe, layout, per_segment=False):
-    if per_segment:
-        attend_per_segment(model)
+def stepfeed_steps(model, recipe, layout, **options):
     for step in sf.Feed(recipe, layout):
-        loss = accumulate(model, step, causal_lm_loss)
+        loss = accumulate(model, step, causal_lm_loss, **options)
         yield loss, step.tokens, sum(batch.data["input_ids"].size for batch in step.batches)
 
 
@@ -83,8 +81,8 @@ def methods(args):
         "one sample a micro-batch": partial(usual_steps, rows=1),
         "transformers' length grouping": partial(usual_steps, rows=rows, grouped=True),
         "stepfeed, padded": partial(stepfeed_steps, layout=padded),
-        "stepfeed, packed, dense mask": partial(stepfeed_steps, layout=packed),
-        "stepfeed, packed, per segment": partial(stepfeed_steps, layout=packed, per_segment=True),
+        "stepfeed, packed, dense mask": partial(stepfeed_steps, layout=packed, check_packing=False),
+        "stepfeed, packed, per segment": partial(stepfeed_steps, layout=packed),
     }
 
 

@@ -12,14 +12,12 @@ from accelerate import Accelerator
 from tiny_llama import tiny_llama, training_recipe
 
 import stepfeed as sf
-from stepfeed.torch import accumulate, attend_per_segment, causal_lm_loss, check_packing
+from stepfeed.torch import accumulate, causal_lm_loss
 
 checkpoint = Path(sys.argv[1])
 accelerator = Accelerator(cpu=not torch.accelerator.is_available())
 
 model = tiny_llama()
-attend_per_segment(model)
-check_packing(model)
 model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
 
 # Not passed to `prepare`: a feed already gives each rank its own share.

@@ -21,6 +21,7 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--tokens-per-step", type=int, default=2048)
+parser.add_argument("--save-steps", type=int, default=10, help="0 saves nothing")
 args = parser.parse_args()
 
 library = sysconfig.get_path("stdlib")
@@ -48,7 +49,8 @@ trainer = FeedTrainer(
         str(args.folder),
         use_cpu=not torch.accelerator.is_available(),
         logging_steps=10,
-        save_steps=10,
+        save_strategy="steps" if args.save_steps else "no",
+        save_steps=args.save_steps,
         save_total_limit=2,
         report_to=[],
     ),

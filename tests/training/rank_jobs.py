@@ -75,14 +75,14 @@ def own_averaging(samples):
     return loss, toys.gradient(model)
 
 
-def count_ddp_syncs(samples):
-    model, syncs = DistributedDataParallel(toys.TinyLM()), []
+def count_ddp_syncs(samples, packed):
+    model, syncs = DistributedDataParallel(toys.tiny_hf()), []
     model.register_comm_hook(
         None, lambda _, bucket: syncs.append(1) or allreduce_hook(None, bucket)
     )
-    step = toys.one_step(samples, sf.Layout(32))
+    step = toys.one_step(samples, sf.Layout(32, packed=packed))
     accumulate(model, step, causal_lm_loss)
-    return len(step.batches), len(syncs)
+    return len(step.batches), len(syncs), toys.gradient(model)
 
 
 def count_fsdp_syncs(samples, defer):

@@ -180,6 +180,25 @@ def test_1000_steps_under_torch_compile_have_a_bounded_set_of_shapes(packed):
     assert 2 <= len(graphs) <= 3
 
 
+def test_a_mean_in_place_of_a_sum_draws_a_warning(recwarn):
+    model, step = toys.tiny_hf(), toys.one_step(SAMPLES[:2], None)
+    accumulate(model, step, lambda model, data: model(**data, num_items_in_batch=1).loss)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="returned a mean"):
+        accumulate(model, step, lambda model, data: model(**data).loss)
+
+
+def test_a_checkpoint_may_hold_the_loss(tmp_path):
+    loss = accumulate(toys.StatedLosses(), toys.one_step([[1, 2]], None), toys.call)
+    torch.save({"loss": loss}, tmp_path / "run.pt")
+    assert torch.load(tmp_path / "run.pt") == {"loss": 2.0}
+
+
+class LastTokenOnly(nn.Embedding):
+    def forward(self, input_ids):
+        return super().forward(input_ids[:, -1:])
+
+
 @pytest.mark.parametrize(
     ("loss_fn", "loss_per", "words"),
     [
@@ -189,6 +208,7 @@ def test_1000_steps_under_torch_compile_have_a_bounded_set_of_shapes(packed):
         (lambda model, data: model(data)[:, None], "token", r"shape \(2, 1\)"),
         (lambda m, data: Loss(m(data), auxiliary={"z": m(data)}), "token", "auxiliary loss 'z'"),
         (lambda m, data: causal_lm_loss(m, [data]), "token", "input_ids and labels, not list"),
+        (lambda m, data: causal_lm_loss(LastTokenOnly(6, 6), data), "token", "for every token"),
         (lambda m, data: causal_lm_loss(nn.Identity(), data), "token", r"not shape \(2, 3\)"),
     ],
 )

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy
 from training import toys
 from training.resume_jobs import (
     HELD_OUT,
@@ -165,6 +166,15 @@ def test_a_setting_that_would_silently_change_the_run_is_refused(tmp_path, setti
     [name] = setting
     with pytest.raises(Exception, match=name):
         lightning_trainer(tmp_path, **setting).fit(module())
+
+
+@pytest.mark.parametrize("kind", [DeepSpeedStrategy, FSDPStrategy, XLAStrategy])
+def test_other_kinds_of_parallelism_are_refused(tmp_path, kind):
+    trained = module()
+    trained.trainer = lightning_trainer(tmp_path)
+    trained.trainer.strategy.__class__ = kind  # building one needs its hardware
+    with pytest.raises(sf.StepfeedError, match=f"does not support {kind.__name__}"):
+        trained.train_dataloader()
 
 
 def test_misuse_is_refused(tmp_path):

@@ -6,20 +6,20 @@ from torch import nn
 from training import toys
 
 import stepfeed as sf
-from stepfeed.integrations._run import prepare_for_packing
 from stepfeed.torch import (
     accumulate,
     attend_per_segment,
     calibrate,
     causal_lm_loss,
     check_packing,
+    evaluate,
 )
 from stepfeed.torch.calibration import fit_quadratic_cost
-from stepfeed.torch.losses import run_model
 from stepfeed.torch.tensors import to_device
 
 SAMPLES = toys.documents(12)
 LENGTHS = [len(sample["input_ids"]) for sample in SAMPLES]
+PACKED = sf.Layout(80, packed=True)
 MODELS = {
     "llama": {},
     "gpt2": {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0},
@@ -43,10 +43,43 @@ def test_attention_per_segment_has_the_gradient_of_one_big_batch(kind, layout):
     assert toys.relative_error(toys.gradient(model), gradient) < 1e-5
 
 
+def keeps_the_cache(model, data):
+    logits = model(data["input_ids"], position_ids=data["position_ids"]).logits
+    return nn.functional.cross_entropy(logits[0, :-1], data["labels"][0, 1:], reduction="sum")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("loss_fn", [causal_lm_loss, keeps_the_cache])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_a_stock_model_is_packed_without_set_up_and_left_as_it_was(kind, loss_fn, dtype, tolerance):
+    loss, gradient = toys.big_batch(toys.tiny_hf(kind, **MODELS[kind]).to(dtype), SAMPLES)
+    model, step = toys.tiny_hf(kind, **MODELS[kind]).to(dtype), toys.one_step(SAMPLES, PACKED)
+    assert evaluate(model, step, loss_fn) == pytest.approx(loss, rel=tolerance)
+    accumulate(model, step, loss_fn)
+    assert toys.relative_error(toys.gradient(model), gradient) < tolerance
+    assert (model.config.use_cache, model.config._attn_implementation) == (True, "sdpa")
+
+
+def test_a_model_inside_another_has_no_cache_either():
+    _, gradient = toys.big_batch(toys.tiny_hf(), SAMPLES)
+    outer = nn.ModuleList([toys.tiny_hf()])
+    accumulate(outer, toys.one_step(SAMPLES, PACKED), lambda m, data: keeps_the_cache(m[0], data))
+    assert toys.relative_error(toys.gradient(outer), gradient) < 1e-5
+
+
+def test_a_compiled_model_keeps_its_whole_graph():
+    _, gradient = toys.big_batch(toys.tiny_hf(), SAMPLES)
+    model = torch.compile(toys.tiny_hf(), backend="eager", fullgraph=True)
+    accumulate(model, toys.one_step(SAMPLES, sf.Layout(1000, packed=True)), causal_lm_loss)
+    assert toys.relative_error(toys.gradient(model), gradient) < 1e-5
+
+
 def test_attention_per_segment_costs_each_sample_its_own_square():
-    attend_per_segment(model := toys.tiny_hf(num_hidden_layers=1))
+    model = toys.tiny_hf(num_hidden_layers=1)
+    step = toys.one_step([[1] * 30, [2] * 10, [3] * 20], PACKED)
+    accumulate(model, step, causal_lm_loss)  # the first step has the leak check too
     with torch.profiler.profile(record_shapes=True) as profile:
-        run_model(model, packed_row([[1] * 30, [2] * 10, [3] * 20]))
+        accumulate(model, step, causal_lm_loss)
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
     attention = [e for e in profile.events() if e.name == "aten::scaled_dot_product_attention"]
     assert sorted(event.input_shapes[0][2] for event in attention) == [10, 20, 30]
@@ -112,9 +145,47 @@ def test_a_model_that_leaks_is_refused_and_never_packed(make):
     with pytest.raises(sf.StepfeedError, match=f"{type(model).__name__} leaks.*packed=False"):
         check_packing(model)
     assert not calibrate(model, sf.Layout(16, packed=True), [8, 2, 3]).packed
+    for run in (accumulate, evaluate):
+        with pytest.raises(sf.StepfeedError, match="leaks"):
+            run(model, toys.one_step(SAMPLES[:2], PACKED), causal_lm_loss)
+        assert run(model, toys.one_step([[1, 2]], PACKED), causal_lm_loss, check_packing=False) > 0
 
 
-@pytest.mark.parametrize("make", [toys.TinyLM, lambda: toys.tiny_hf("gpt2").bfloat16()])
+def test_a_model_is_checked_once_and_only_if_we_know_how_to_call_it(caplog):
+    model, step, calls = toys.TinyLM(), toys.one_step([[1, 2]], PACKED), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    for _ in range(3):
+        accumulate(model, step, causal_lm_loss)
+    assert len(calls) == 4 + 3
+    accumulate(IgnoresBoundaries(), step, lambda model, data: model(data["input_ids"]).sum())
+    assert not caplog.text
+    accumulate(toys.tiny_hf("gpt2", n_positions=4), step, causal_lm_loss)
+    assert "GPT2LMHeadModel could not be checked" in caplog.text
+
+
+class RoundsByPlace(nn.Embedding):
+    """It sees one token at a time, and rounds by its place in the row, as a kernel may."""
+
+    def forward(self, input_ids):
+        return super().forward(input_ids) * (1 + 2e-7 * (torch.arange(24) > 15))[:, None]
+
+
+class HalvesInside(toys.TinyLM):
+    def forward(self, input_ids, position_ids):
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = super().forward(input_ids, position_ids).float()
+        return logits * (1 + 2**-8 * (torch.arange(24) > 15))[:, None]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        toys.TinyLM,
+        lambda: toys.tiny_hf("gpt2").bfloat16(),
+        lambda: RoundsByPlace(50, 50),
+        lambda: HalvesInside(torch.float32),
+    ],
+)
 def test_the_check_passes_a_sound_model_and_changes_nothing(make):
     model, random_state = make(), torch.get_rng_state()
     check_packing(model)
@@ -123,8 +194,9 @@ def test_the_check_passes_a_sound_model_and_changes_nothing(make):
 
 
 def test_a_model_that_needs_its_dense_mask_keeps_it():
-    prepare_for_packing(model := toys.tiny_hf("doge"))
-    assert model.config._attn_implementation == "sdpa"
+    model = toys.tiny_hf("doge")
+    expected = pytest.approx(toys.big_batch_loss(model, SAMPLES).item())
+    assert accumulate(model, toys.one_step(SAMPLES, PACKED), causal_lm_loss) == expected
     attend_per_segment(model)
     with pytest.raises(sf.StepfeedError, match="leave its attention at 'sdpa'"):
         check_packing(model)

@@ -66,9 +66,12 @@ def test_gradients_that_the_user_averages(on_ranks):
     assert_one_big_batch(on_ranks(3, rank_jobs.own_averaging, SAMPLES), SAMPLES)
 
 
-def test_ddp_syncs_once_a_step(on_ranks):
-    for micro_batches, syncs in on_ranks(2, rank_jobs.count_ddp_syncs, SAMPLES):
+@pytest.mark.parametrize("packed", [False, True])
+def test_ddp_syncs_a_stock_model_once_a_step(on_ranks, packed):
+    _, expected = toys.big_batch(toys.tiny_hf(), SAMPLES)
+    for micro_batches, syncs, gradient in on_ranks(3, rank_jobs.count_ddp_syncs, SAMPLES, packed):
         assert (micro_batches > 1, syncs) == (True, 1)
+        assert toys.relative_error(gradient, expected) < 1e-5
 
 
 @pytest.mark.parametrize("defer", [False, True])

@@ -1,8 +1,10 @@
 """The Hugging Face `Trainer` in one process."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState
 from training import toys
 from training.resume_jobs import (
@@ -17,7 +19,7 @@ from training.resume_jobs import (
     static_run,
     training_arguments,
 )
-from transformers import TrainerCallback, default_data_collator
+from transformers import Trainer, TrainerCallback, default_data_collator
 
 import stepfeed as sf
 from stepfeed.integrations.transformers import FeedTrainer
@@ -42,7 +44,10 @@ def logged(trainer, name):
 
 
 def test_the_logs_are_true(make):
+    attention = set()
+
     def loss_fn(model, data):
+        attention.add(model.config._attn_implementation)
         return Loss(summed := causal_lm_loss(model, data), metrics={"twice": 2 * summed})
 
     trainer = make({"include_num_input_tokens_seen": "all"}, loss_fn=loss_fn)
@@ -51,7 +56,7 @@ def test_the_logs_are_true(make):
     steps = list(sf.Feed(recipe()))
     tokens = sum(step.tokens for step in steps)
     assert_static_weights(trainer.model)
-    assert trainer.model.config._attn_implementation == "stepfeed_sdpa"
+    assert attention == {"stepfeed_sdpa"}
     assert logged(trainer, "loss") == pytest.approx(losses)
     assert logged(trainer, "twice") == pytest.approx([2 * loss for loss in losses])
     assert logged(trainer, "learning_rate") == [rate(step) for step in range(STEPS)]
@@ -199,6 +204,45 @@ def test_parts_that_would_never_be_used_are_refused(make):
     ]:
         with pytest.raises(sf.StepfeedError, match=words):
             make(**options).train()
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "words"),
+    [
+        ("args", "_n_gpu", 2, "DataParallel"),
+        ("trainer", "is_deepspeed_enabled", True, "DeepSpeed"),
+        ("state", "fsdp_plugin", SimpleNamespace(fsdp_version=1), "FSDP version 1"),
+        ("state", "parallelism_config", SimpleNamespace(cp_size=2, sp_size=1), "context or"),
+        ("state", "parallelism_config", SimpleNamespace(cp_size=1, sp_size=2), "or sequence"),
+        ("state", "distributed_type", DistributedType.XLA, "XLA"),
+    ],
+)
+def test_other_kinds_of_parallelism_are_refused(make, monkeypatch, part, name, value, words):
+    """These need hardware, so set what the `Trainer` would have found out."""
+    validate = FeedTrainer._validate_args
+
+    def validate_as_if(trainer):
+        parts = {"trainer": trainer, "args": trainer.args, "state": trainer.accelerator.state}
+        setattr(parts[part], name, value)
+        validate(trainer)
+
+    monkeypatch.setattr(FeedTrainer, "_validate_args", validate_as_if)
+    with pytest.raises(sf.StepfeedError, match=f"does not support .*{words}"):
+        make()
+
+
+@pytest.mark.parametrize("name", ["_save_optimizer_and_scheduler", "get_resumed_dataloader"])
+def test_a_trainer_that_has_lost_a_method_is_refused(make, monkeypatch, name):
+    monkeypatch.delattr(Trainer, name)
+    with pytest.raises(sf.StepfeedError, match=f"Trainer has no {name}: .* transformers 5"):
+        make()
+
+
+def test_a_trainer_that_resumes_without_the_feed_is_refused(make, monkeypatch):
+    make({"max_steps": 2}).train()
+    monkeypatch.setattr("stepfeed.integrations._run.Run.resume", lambda *_: None)
+    with pytest.raises(sf.StepfeedError, match="Trainer is at step 2, and the feed at 0"):
+        make().train(resume_from_checkpoint=True)
 
 
 def test_accelerates_own_accumulation_is_refused(make):

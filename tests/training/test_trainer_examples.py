@@ -1,7 +1,6 @@
 """The examples run, and learn."""
 
 import re
-import shutil
 import socket
 
 import pytest
@@ -18,9 +17,8 @@ def numbers(pattern, printed):
 
 
 def test_trainer_fine_tunes_distilgpt2(run, tmp_path):
-    options = ["--steps", 2, "--tokens-per-step", 256]
+    options = ["--steps", 2, "--tokens-per-step", 256, "--save-steps", 0]
     [printed] = run((script, "trainer_finetune.py", tmp_path / "out", *options))
-    shutil.rmtree(tmp_path / "out")  # a gigabyte
     [before], [after] = numbers("held-out loss", printed), numbers("->", printed)
     assert after < before < 6
 

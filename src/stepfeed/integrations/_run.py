@@ -1,7 +1,7 @@
 """What the trainers share: a feed's steps kept in line with a trainer's own count of them."""
 
-import logging
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -9,11 +9,7 @@ from torch import nn
 from stepfeed.errors import SettingError, StateError
 from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
-from stepfeed.torch.packing import check_packing
-from stepfeed.torch.ranks import unwrap
-from stepfeed.torch.segments import attend_per_segment, can_attend_per_segment
-
-logger = logging.getLogger("stepfeed")
+from stepfeed.torch.packing import kept_apart
 
 
 class Run:
@@ -76,14 +72,6 @@ class Run:
             yield step
 
 
-def prepare_for_packing(model: nn.Module) -> None:
-    """Give a Hugging Face model under "sdpa" attention per segment, and refuse one that leaks."""
-    inner: Any = unwrap(model)
-    if can_attend_per_segment(inner) and inner.config._attn_implementation == "sdpa":
-        attend_per_segment(inner)
-        try:
-            return check_packing(model)
-        except (AttributeError, TypeError) as error:  # it works on the mask itself
-            logger.info("%s keeps its dense attention mask: %s", type(inner).__name__, error)
-            inner.set_attn_implementation("sdpa")
-    return check_packing(model)
+def packing_context(model: nn.Module, feed: Feed, check: bool) -> AbstractContextManager[None]:
+    """A trainer checks its model whatever the loss function, which `accumulate` does not."""
+    return kept_apart(model) if check and feed.layout.packed else nullcontext()

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from stepfeed.errors import SettingError, StateError
 from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
-from stepfeed.integrations._run import Run, prepare_for_packing
+from stepfeed.integrations._run import Run, packing_context
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
 from stepfeed.torch.evaluation import rewound
 from stepfeed.torch.losses import LossFunction
@@ -37,8 +37,7 @@ class FeedModule(LightningModule):
         loss_fn: As for `stepfeed.torch.accumulate`. Its metrics are logged.
         val_feed: Evaluated whole at each validation, and logged as `val_loss`.
         max_grad_norm: Clips the step's gradient. Lightning's `gradient_clip_val` cannot.
-        check_packing: Under a packed layout, switch an "sdpa" Hugging Face model to attention
-            per segment, and refuse a model that leaks between samples.
+        check_packing: As for `stepfeed.torch.accumulate`.
         reset: The sources that start afresh on resuming, as in `Feed.load_state_dict`.
     """
 
@@ -62,7 +61,7 @@ class FeedModule(LightningModule):
         self.val_feed = val_feed
         self._loss_fn = loss_fn
         self._max_grad_norm = max_grad_norm
-        self._unchecked = check_packing
+        self._check_packing = check_packing
         self._reset = reset
         self._loader: _Loader | None = None
 
@@ -97,7 +96,6 @@ class FeedModule(LightningModule):
                 raise SettingError("both the recipe's lr and a scheduler are given: remove one")
             if isinstance(config.scheduler, ReduceLROnPlateau):
                 raise SettingError("ReduceLROnPlateau is never stepped: use a schedule of steps")
-        self._prepare_layout(self.feed)
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         step: Step = batch.step
@@ -108,7 +106,11 @@ class FeedModule(LightningModule):
             )
         optimizer: Any = self.optimizers()
         whole: Any = self.trainer.strategy.model
-        loss = accumulate(whole, step, self._loss, optimizer, backward=self.manual_backward)
+        backward = self.manual_backward
+        with packing_context(self.model, self.feed, self._check_packing):
+            loss = accumulate(
+                whole, step, self._loss, optimizer, backward=backward, check_packing=False
+            )
         lr = float(optimizer.param_groups[0]["lr"])
         optimizer.step()
         optimizer.zero_grad()
@@ -132,27 +134,23 @@ class FeedModule(LightningModule):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         if self.val_feed is None:
             raise SettingError("a FeedModule validates on a feed: pass val_feed, not a data loader")
-        self._prepare_layout(self.val_feed)
         trainer = self.trainer
         limit = trainer.num_sanity_val_steps if trainer.sanity_checking else None
         if limit is None and isinstance(trainer.limit_val_batches, int):
             limit = trainer.limit_val_batches
         whole: Any = trainer.strategy.model
-        with rewound(self.val_feed):
+        with (
+            rewound(self.val_feed),
+            packing_context(self.model, self.val_feed, self._check_packing),
+        ):
             steps = islice(self.val_feed, limit if isinstance(limit, int) else None)
-            loss = evaluate(whole, steps, self._loss)
+            loss = evaluate(whole, steps, self._loss, check_packing=False)
         means = {f"val_{name}": mean for name, mean in {**loss.metrics, "loss": loss}.items()}
         self.log_dict({k: float(v) for k, v in means.items()}, batch_size=1, sync_dist=True)
 
     def _loss(self, _wrapped: nn.Module, data: Any) -> Any:
         """Lightning is already inside its wrapper's forward pass, so call the model itself."""
         return self._loss_fn(self.model, self.trainer.precision_plugin.convert_input(data))
-
-    def _prepare_layout(self, feed: Feed) -> None:
-        if self._unchecked and feed.layout.packed:
-            with self.trainer.precision_plugin.forward_context():
-                prepare_for_packing(self.model)
-            self._unchecked = False
 
 
 @dataclass(eq=False)

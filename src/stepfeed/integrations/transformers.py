@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
 from transformers import Trainer, TrainerState
@@ -15,7 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from stepfeed.errors import SettingError, StateError
 from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
-from stepfeed.integrations._run import Run, prepare_for_packing
+from stepfeed.integrations._run import Run, packing_context
 from stepfeed.integrations._training_arguments import check_arguments, check_parallelism
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
 from stepfeed.torch.losses import LossFunction
@@ -23,6 +24,10 @@ from stepfeed.torch.losses import LossFunction
 __all__ = ["FeedTrainer"]
 
 STATE_FILE = "feed_state.json"
+_OTHER_RELEASE = (
+    f"FeedTrainer cannot work with transformers {transformers.__version__}. "
+    "Upgrade stepfeed, or install transformers 5.27"
+)
 
 
 class FeedTrainer(Trainer):
@@ -32,8 +37,7 @@ class FeedTrainer(Trainer):
 
     Args:
         loss_fn: As for `stepfeed.torch.accumulate`. Its metrics are logged.
-        check_packing: Under a packed layout, switch an "sdpa" model to attention per segment,
-            and refuse a model that leaks between samples.
+        check_packing: As for `stepfeed.torch.accumulate`.
         reset: The sources that start afresh on resuming, as in `Feed.load_state_dict`.
     """
 
@@ -45,10 +49,10 @@ class FeedTrainer(Trainer):
         reset: Collection[str] = (),
         **kwargs: Any,
     ) -> None:
+        _check_overrides()
         self._loss_fn = loss_fn
         self._check_packing = check_packing
         self._reset = reset
-        self._checked_model: nn.Module | None = None
         self._step_metrics: dict[str, float] = {}
         self._own_collator = kwargs.get("data_collator") is not None
         super().__init__(*args, **kwargs)
@@ -101,11 +105,6 @@ class FeedTrainer(Trainer):
         steps = len(dataloader)
         return 1, steps, 0, 0, 0, steps, steps
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._prepare_layout(self._run.feed)
-        return prepared
-
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:
@@ -124,10 +123,19 @@ class FeedTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
+        if inputs.index != self.state.global_step:
+            raise StateError(
+                f"the Trainer is at step {self.state.global_step:,}, and the feed at "
+                f"{inputs.index:,}: {_OTHER_RELEASE}"
+            )
         model.train()
         optimizer: Any = self.optimizer
         optimizer.train()  # for schedule-free optimizers
-        loss = accumulate(model, inputs, self._loss, optimizer, backward=self.accelerator.backward)
+        backward = self.accelerator.backward
+        with packing_context(model, self._run.feed, self._check_packing):
+            loss = accumulate(
+                model, inputs, self._loss, optimizer, backward=backward, check_packing=False
+            )
         self._samples_seen += len(inputs.samples)
         self._step_metrics = {**inputs.metrics, **loss.metrics}
         every = self.args.torch_empty_cache_steps
@@ -138,13 +146,6 @@ class FeedTrainer(Trainer):
     def _loss(self, model: nn.Module, data: Any) -> Any:
         with self.compute_loss_context_manager():
             return self._loss_fn(model, data)
-
-    def _prepare_layout(self, feed: Feed) -> None:
-        model: Any = self.model
-        if self._check_packing and feed.layout.packed and self._checked_model is not model:
-            with self.accelerator.autocast():
-                prepare_for_packing(model)
-            self._checked_model = model
 
     def _get_learning_rate(self) -> float:
         """The scheduler's own rate is not the one in use when the recipe has an `lr`."""
@@ -193,14 +194,20 @@ class FeedTrainer(Trainer):
             )
         if self.optimizer is not None and hasattr(self.optimizer, "eval"):
             self.optimizer.eval()  # for schedule-free optimizers
-        self._prepare_layout(dataloader)
         model: Any = self.model_wrapped
-        with self.accelerator.autocast():
-            loss = evaluate(model, dataloader, self._loss)
+        with self.accelerator.autocast(), packing_context(model, dataloader, self._check_packing):
+            loss = evaluate(model, dataloader, self._loss, check_packing=False)
         metrics = {**loss.metrics, "loss": float(loss)}
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
         predictions: Any = loss.outputs or None
         return EvalLoopOutput(predictions, None, named, loss.samples)
+
+
+def _check_overrides() -> None:
+    """Some of the methods that we override are private. One that is gone would never be called."""
+    overrides = {name for name, member in vars(FeedTrainer).items() if callable(member)} - {"_loss"}
+    if gone := sorted(name for name in overrides if not hasattr(Trainer, name)):
+        raise SettingError(f"Trainer has no {' or '.join(gone)}: {_OTHER_RELEASE}")
 
 
 def _read_state(checkpoint: Path) -> Any:

@@ -2,10 +2,10 @@
 
 from stepfeed.torch.calibration import calibrate
 from stepfeed.torch.evaluation import evaluate
+from stepfeed.torch.leaks import check_packing
 from stepfeed.torch.losses import Loss, causal_lm_loss, sum_by_sample
 from stepfeed.torch.lr import ScheduleLR, set_lr
 from stepfeed.torch.means import MeanLoss
-from stepfeed.torch.packing import check_packing
 from stepfeed.torch.segments import attend_per_segment
 from stepfeed.torch.training import accumulate
 

@@ -19,8 +19,9 @@ from stepfeed.batching.plan import plan_step
 from stepfeed.batching.take import take
 from stepfeed.collate.tokens import IGNORED
 from stepfeed.errors import SettingError
+from stepfeed.torch.leaks import LeakError, trial_tokens
 from stepfeed.torch.losses import LossFunction, call_loss, causal_lm_loss
-from stepfeed.torch.packing import LeakError, check_packing, trial_tokens
+from stepfeed.torch.packing import kept_apart
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.syncing import without_sync
 
@@ -71,13 +72,13 @@ def calibrate(
         ]
         cost = fit_quadratic_cost(widths, seconds(full) / (rows * widths))
         padded = replace(layout, packed=False, quadratic_cost=cost)
-        try:
-            check_packing(model)
-        except LeakError:
-            return padded
         choices = [padded, replace(padded, packed=True)]
         steps = [_micro_batches(model, sizes, one, ranks.rank, ranks.size) for one in choices]
-        return choices[int(seconds(steps).argmin())]
+        try:
+            with kept_apart(model, autocast):
+                return choices[int(seconds(steps).argmin())]
+        except LeakError:
+            return padded
 
 
 def fit_quadratic_cost(widths: Any, seconds_per_token: Any) -> float:

@@ -16,7 +16,9 @@ from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
 from stepfeed.torch.losses import Loss, LossFunction, call_loss
 from stepfeed.torch.means import Fractions, MeanLoss, Tally, has_one_a_sample
-from stepfeed.torch.ranks import Ranks, sharded_modules
+from stepfeed.torch.models import evaluating
+from stepfeed.torch.packing import guard_packing
+from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.tensors import to_device
 from stepfeed.torch.work import Pass, share_of
 
@@ -32,6 +34,7 @@ def evaluate(
     batch: Any = None,
     autocast: torch.dtype | None = None,
     group: Group | None = None,
+    check_packing: bool = True,
 ) -> MeanLoss:
     """Return the mean loss of all samples, each counted once, in eval mode and without gradients.
 
@@ -58,10 +61,12 @@ def evaluate(
             if not one_step:
                 _refuse_repeats(step)
             tally = Tally(work)
-            for one in work.passes:
-                loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
-                tally.add(loss, one)
-                outputs += zip(one.keys.tolist(), _outputs_of(loss, one), strict=False)
+            guarded = check_packing and work.packed
+            with guard_packing(model, loss_fn, autocast) if guarded else nullcontext():
+                for one in work.passes:
+                    loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
+                    tally.add(loss, one)
+                    outputs += zip(one.keys.tolist(), _outputs_of(loss, one), strict=False)
             tally.reduce(ranks, fractions)
 
     result = fractions.divide()
@@ -79,21 +84,6 @@ def rewound(feed: Feed) -> Iterator[None]:
         yield
     finally:
         feed.load_state_dict(place)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout and gradients, and leave the model as it was."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-        for module in sharded_modules(model):
-            module.reshard()  # FSDP leaves the root's parameters gathered for a backward pass
 
 
 def _refuse_repeats(step: Step | Plan) -> None:

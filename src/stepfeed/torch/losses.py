@@ -1,8 +1,9 @@
 """What a loss function returns, and the loss of a causal language model."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 from stepfeed.collate.tokens import IGNORED
 from stepfeed.errors import DataError, SettingError
-from stepfeed.torch.ranks import unwrap
+from stepfeed.torch.models import unwrap
 from stepfeed.torch.tensors import to_device
 
 
@@ -57,9 +58,7 @@ def call_loss(
     autocast: torch.dtype | None,
 ) -> Loss:
     """Run a loss function on one micro-batch."""
-    if autocast is not None and not isinstance(autocast, torch.dtype):
-        raise SettingError(f"autocast must be a dtype such as torch.bfloat16, not {autocast!r}")
-    with torch.autocast(device.type, autocast) if autocast else nullcontext():
+    with autocasting(device, autocast):
         result = loss_fn(model, to_device(data, device))
     loss = result if isinstance(result, Loss) else Loss(result)
     if not isinstance(loss.summed, Tensor):
@@ -67,7 +66,26 @@ def call_loss(
             f"the loss function returned {type(loss.summed).__name__}: return the summed loss "
             "as a tensor, or a stepfeed.torch.Loss"
         )
+    if _is_mean_of_targets(loss.summed):
+        warnings.warn(
+            "the loss function returned a mean over the micro-batch, so the gradient is too small "
+            "and depends on the Layout: return the sum, with reduction='sum', or with "
+            "num_items_in_batch=1 for a Hugging Face model",
+            stacklevel=3,
+        )
     return loss
+
+
+def autocasting(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise SettingError(f"autocast must be a dtype such as torch.bfloat16, not {dtype!r}")
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def _is_mean_of_targets(loss: Tensor) -> bool:
+    """Autograd records a loss's reduction: 0 is none, 1 the mean, and 2 the sum."""
+    node: Any = loss.grad_fn
+    return node is not None and node.name().startswith("NllLoss") and node._saved_reduction == 1
 
 
 def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
@@ -84,6 +102,11 @@ def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
         )
     output = run_model(model, data)
     logits = logits_of(output)
+    if logits.shape[:2] != data["labels"].shape:
+        raise DataError(
+            f"the model returned logits of shape {tuple(logits.shape)} for labels of shape "
+            f"{tuple(data['labels'].shape)}: return (rows, width, vocabulary), for every token"
+        )
     # Shifting the labels, not the logits, saves a copy of the largest tensor there is.
     next_tokens = functional.pad(data["labels"][:, 1:], (0, 1), value=IGNORED)
     token_losses = functional.cross_entropy(

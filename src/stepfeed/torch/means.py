@@ -32,6 +32,10 @@ class MeanLoss(float):
     outputs: list[Any]
 
 
+# Or a checkpoint that holds a loss could not be loaded.
+torch.serialization.add_safe_globals([MeanLoss])
+
+
 class Fractions:
     """Means, each kept as (total, count) so that those of several steps can be added."""
 

@@ -1,74 +1,93 @@
-"""The check that a model keeps the samples of a packed row apart."""
+"""What a step does so that packed rows are safe and fast, with no set-up by the user."""
 
-import numpy as np
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from weakref import WeakKeyDictionary
+
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from stepfeed.batching.micro_batch import attention_arguments
-from stepfeed.errors import SettingError
-from stepfeed.torch.evaluation import evaluating
-from stepfeed.torch.losses import logits_of, run_model
-from stepfeed.torch.ranks import Ranks, unwrap
-from stepfeed.torch.tensors import to_device
+from stepfeed.torch.leaks import LeakError, check_packing
+from stepfeed.torch.losses import LossFunction, autocasting, causal_lm_loss
+from stepfeed.torch.models import is_compiled, unwrap
+from stepfeed.torch.segments import attend_per_segment, can_attend_per_segment
 
-LENGTH = 8  # of each of the three trial samples
+logger = logging.getLogger("stepfeed")
 
-
-class LeakError(SettingError):
-    """A sample's output depends on what is packed before it."""
+# The models that were checked, and whether each can attend per segment.
+_checked: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
-def check_packing(model: nn.Module) -> None:
-    """Refuse a model whose logits for a sample depend on the others in its packed row.
-
-    Such a leak barely moves the loss, yet it changes the gradient by tens of percent. The check
-    is four short forward passes, and changes nothing. Under FSDP, call it on every rank.
-    """
-    with evaluating(model):
-        # How much the samples sway each other when they are meant to sets the scale.
-        joined = max(_changes_when_swapped(model, [0, 3 * LENGTH]))
-        first, middle, last = _changes_when_swapped(model, [0, LENGTH, 2 * LENGTH, 3 * LENGTH])
-    rounding = _rounding_allowance(model)
-    # The middle sample stays in place, so it meets the very same arithmetic, unless it shares
-    # experts' batches with the others. That finds the faint leak of a new convolution too.
-    has_experts = any("expert" in name for name, _ in model.named_parameters())
-    if max(first, last) > joined * rounding or middle > joined * (
-        rounding if has_experts else 1e-5
-    ):
-        raise LeakError(
-            f"{type(unwrap(model)).__name__} leaks between packed samples: a sample's logits "
-            "depend on the one before it. Use a Layout with packed=False, or make the model "
-            "follow position_ids and attend only within cu_seq_lens_q"
-        )
+def guard_packing(
+    model: nn.Module, loss_fn: LossFunction, autocast: torch.dtype | None
+) -> AbstractContextManager[None]:
+    """The context of a packed step. Only a model that we know how to call can be checked."""
+    can_generate = getattr(unwrap(model), "can_generate", None)
+    if loss_fn is causal_lm_loss or (callable(can_generate) and can_generate()):
+        return kept_apart(model, autocast)
+    return _without_cache(model)
 
 
-def trial_tokens(model: nn.Module, count: int) -> Tensor:
-    """Return varied tokens that any model knows, without touching the global generator."""
-    tables = [part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)]
-    known = max(min(tables, default=2), 2)
-    return torch.randint(known, (count,), generator=torch.Generator().manual_seed(0))
+@contextmanager
+def kept_apart(model: nn.Module, autocast: torch.dtype | None = None) -> Iterator[None]:
+    """Refuse a model that leaks, and have one that can attend per segment do so meanwhile."""
+    inner = unwrap(model)
+    if inner not in _checked:
+        with autocasting(next(model.parameters(), torch.empty(0)).device, autocast):
+            _checked[inner] = _check(model)
+    with _without_cache(model), _per_segment(model) if _checked[inner] else nullcontext():
+        yield
 
 
-def _changes_when_swapped(model: nn.Module, boundaries: list[int]) -> list[float]:
-    """Swap the first and last third of a row, and return how far each third's logits move."""
-    device = Ranks(model).device
-    thirds = trial_tokens(model, 3 * LENGTH).view(3, LENGTH)
-    arguments = attention_arguments(np.array(boundaries, np.int32))
-
-    def logits(ids: Tensor) -> Tensor:
-        data = to_device({"input_ids": ids.reshape(1, -1), **arguments}, device)
-        output = logits_of(run_model(unwrap(model), data))
-        return output.reshape(3, LENGTH, -1).float().nan_to_num(neginf=0.0)
-
-    moved: Tensor = (logits(thirds) - logits(thirds.flip(0)).flip(0)).norm(dim=2)
-    return moved.amax(dim=1).tolist()
-
-
-def _rounding_allowance(model: nn.Module) -> float:
-    """Return the part of a full leak that rounding alone can imitate."""
-    device = Ranks(model).device.type
-    halved = torch.is_autocast_enabled(device) or any(
-        weight.element_size() < 4 for weight in model.parameters()
+def _check(model: nn.Module) -> bool:
+    """Refuse a model that leaks, and say whether it runs with attention per segment."""
+    for per_segment in (True, False):
+        try:
+            with _per_segment(model) if per_segment else nullcontext():
+                check_packing(model)
+            return per_segment
+        except LeakError:
+            raise
+        except Exception as error:  # it works on its mask itself, or needs more than token ids
+            reason = repr(error)
+    logger.warning(
+        "%s could not be checked for leaks between packed samples (%s): make sure that it has "
+        "none, and pass check_packing=False",
+        type(unwrap(model)).__name__,
+        reason,
     )
-    # Accelerators may multiply float32 matrices at a lower precision.
-    return 0.1 if halved else 1e-3 if device == "cpu" else 1e-2
+    return False
+
+
+@contextmanager
+def _per_segment(model: nn.Module) -> Iterator[None]:
+    inner: Any = unwrap(model)
+    if (
+        not can_attend_per_segment(inner)
+        or inner.config._attn_implementation != "sdpa"
+        or inner.config.sub_configs  # its parts may each have an attention of their own
+        or is_compiled(model)  # segments would break the graph
+    ):
+        yield
+        return
+    attend_per_segment(inner)
+    try:
+        yield
+    finally:
+        inner.set_attn_implementation("sdpa")
+
+
+@contextmanager
+def _without_cache(model: nn.Module) -> Iterator[None]:
+    """With a cache, Hugging Face models ignore the boundaries between packed samples."""
+    configs: list[Any] = [vars(part).get("config") for part in model.modules()]
+    cached = [config for config in configs if getattr(config, "use_cache", None) is True]
+    for config in cached:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in cached:
+            config.use_cache = True

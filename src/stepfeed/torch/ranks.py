@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,31 +12,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from stepfeed.errors import SettingError
+from stepfeed.torch.models import sharded_modules, wrappers
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     Group = dist.ProcessGroup | DeviceMesh
-
-
-def wrappers(model: nn.Module) -> Iterator[nn.Module]:
-    """Yield the model, then whatever `torch.compile` and DDP have wrapped, outermost first."""
-    yield model
-    if isinstance(model, DistributedDataParallel):
-        yield from wrappers(model.module)
-    elif "_orig_mod" in model._modules:
-        yield from wrappers(model.get_submodule("_orig_mod"))
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """Return the user's own module."""
-    return list(wrappers(model))[-1]
-
-
-def sharded_modules(model: nn.Module) -> list[Any]:
-    """Return the modules that `fully_shard` was applied to, outermost first."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and in use only if it was
-    return [part for part in model.modules() if isinstance(part, fsdp.FSDPModule)] if fsdp else []
 
 
 class Ranks:

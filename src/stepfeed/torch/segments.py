@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stepfeed.errors import SettingError
-from stepfeed.torch.ranks import unwrap
+from stepfeed.torch.models import unwrap
 
 NAME = "stepfeed_sdpa"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from stepfeed.feed.step import Step
 from stepfeed.torch.losses import LossFunction, call_loss
 from stepfeed.torch.lr import set_lr
 from stepfeed.torch.means import Fractions, MeanLoss, Tally
+from stepfeed.torch.packing import guard_packing
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.syncing import with_sync, without_sync
 from stepfeed.torch.work import share_of
@@ -37,6 +38,7 @@ def accumulate(
     backward: Callable[[Tensor], object] = Tensor.backward,
     no_sync: Callable[[], AbstractContextManager[Any]] | None = None,
     group: Group | None = None,
+    check_packing: bool = True,
 ) -> MeanLoss:
     """Add the gradient of the step's mean loss to the model, and return that loss.
 
@@ -57,6 +59,8 @@ def accumulate(
         no_sync: Makes that framework's context for all passes but the last.
         group: The process group or device mesh over which gradients are averaged, when that
             is done by neither DDP nor `fully_shard`.
+        check_packing: In a packed step, refuse a language model that leaks between samples, and
+            run a Hugging Face model without its cache and with attention per segment.
     """
     ranks = Ranks(model, group)
     work = share_of(step, batch, ranks)
@@ -66,11 +70,13 @@ def accumulate(
     no_sync = no_sync or partial(without_sync, ranks, defer_fsdp_sync)
 
     tally = Tally(work)
-    for one in work.passes:
-        with with_sync(ranks) if one.last else no_sync():
-            loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
-            objective = tally.add(loss, one) * ranks.gradient_divisor
-            backward(objective if scaler is None else scaler.scale(objective))
+    guarded = check_packing and work.packed
+    with guard_packing(model, loss_fn, autocast) if guarded else nullcontext():
+        for one in work.passes:
+            with with_sync(ranks) if one.last else no_sync():
+                loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
+                objective = tally.add(loss, one) * ranks.gradient_divisor
+                backward(objective if scaler is None else scaler.scale(objective))
     return tally.reduce(ranks, Fractions()).divide()
 
 

@@ -1,7 +1,7 @@
 """One rank's share of a step, be it a feed's `Step` or a `Plan` over a rollout batch."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ class Work(NamedTuple):
     passes: Iterable[Pass]
     tokens: int
     targets: int
+    packed: bool
 
 
 def share_of(step: Step | Plan, batch: Any, ranks: Ranks) -> Work:
@@ -62,7 +63,12 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         Pass(one.data, one.samples.table, one.samples.sizes, one.weights, one.scale, one.last)
         for one in step.batches
     )
-    return Work(passes, step.tokens, step.targets)
+    packed = any(
+        isinstance(one.data, Mapping) and "cu_seq_lens_q" in one.data for one in step.batches
+    )
+    if ranks.sharded:  # its ranks check a model together, even if their sources collate otherwise
+        packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
+    return Work(passes, step.tokens, step.targets, packed)
 
 
 def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
@@ -87,7 +93,7 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
         )
         for micro in plan[ranks.rank]
     )
-    return Work(passes, int(lengths.sum()), int(plan.targets.sum()))
+    return Work(passes, int(lengths.sum()), int(plan.targets.sum()), plan.layout.packed)
 
 
 def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:

@@ -1,0 +1,96 @@
+"""The check that a model keeps the samples of a packed row apart."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from stepfeed.batching.micro_batch import attention_arguments
+from stepfeed.errors import SettingError
+from stepfeed.torch.losses import logits_of, run_model
+from stepfeed.torch.models import evaluating, unwrap
+from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.tensors import to_device
+
+LENGTH = 8  # of each of the three trial samples
+
+
+class LeakError(SettingError):
+    """A sample's output depends on what is packed before it."""
+
+
+def check_packing(model: nn.Module) -> None:
+    """Refuse a model whose logits for a sample depend on the others in its packed row.
+
+    Such a leak barely moves the loss, yet it changes the gradient by tens of percent. The check
+    is four short forward passes, and changes nothing. Under FSDP, call it on every rank.
+    """
+    device = Ranks(model).device
+    compiling = "torch._dynamo" in sys.modules  # slow to import, and in use only if it was
+    with (
+        evaluating(model),
+        torch.compiler.set_stance("force_eager") if compiling else nullcontext(),
+        _dtypes_in_use() as dtypes,
+    ):
+        # How much the samples sway each other when they are meant to sets the scale.
+        joined = max(_changes_when_swapped(model, device, segments=1))
+        first, middle, last = _changes_when_swapped(model, device, segments=3)
+
+    # The part of a full leak that rounding alone can imitate. Accelerators may multiply float32
+    # matrices at a lower precision.
+    halved = any(dtype.itemsize < 4 for dtype in dtypes)
+    rounding = 0.1 if halved else 1e-3 if device.type == "cpu" else 1e-2
+    # In a model that looks at one token at a time, even the full leak is only rounding.
+    allowed = max(joined * rounding, 1e-5)
+    # The middle sample stays in place, so it meets the very same arithmetic, unless it shares
+    # experts' batches with the others. That finds the faint leak of a new convolution too.
+    has_experts = any("expert" in name for name, _ in model.named_parameters())
+    if max(first, last) > allowed or middle > (allowed if has_experts else joined * 1e-5):
+        raise LeakError(
+            f"{type(unwrap(model)).__name__} leaks between packed samples: a sample's logits "
+            "depend on the one before it. Use a Layout with packed=False, or make the model "
+            "follow position_ids and attend only within cu_seq_lens_q. If the loss function "
+            "keeps them apart in another way, pass check_packing=False"
+        )
+
+
+def trial_tokens(model: nn.Module, count: int) -> Tensor:
+    """Return varied tokens that any model knows, without touching the global generator."""
+    tables = [part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)]
+    known = max(min(tables, default=2), 2)
+    return torch.randint(known, (count,), generator=torch.Generator().manual_seed(0))
+
+
+def _changes_when_swapped(model: nn.Module, device: torch.device, segments: int) -> list[float]:
+    """Swap the first and last third of a row, and return each third's relative change of logits."""
+    thirds = trial_tokens(model, 3 * LENGTH).view(3, LENGTH)
+    arguments = attention_arguments(np.linspace(0, 3 * LENGTH, segments + 1, dtype=np.int32))
+
+    def logits(ids: Tensor) -> Tensor:
+        data = to_device({"input_ids": ids.reshape(1, -1), **arguments}, device)
+        output = logits_of(run_model(unwrap(model), data))
+        return output.reshape(3, LENGTH, -1).float().nan_to_num(neginf=0.0)
+
+    before, after = logits(thirds), logits(thirds.flip(0)).flip(0)
+    # The median, as a model may rule some tokens out with huge negative logits.
+    typical = before.abs().median().clamp(min=1e-30)
+    moved: Tensor = (before - after).square().mean(dim=2).sqrt() / typical
+    return moved.amax(dim=1).tolist()
+
+
+@contextmanager
+def _dtypes_in_use() -> Iterator[set[torch.dtype]]:
+    """Watch every layer's output, since a wrapper may lower the precision inside `forward`."""
+    dtypes: set[torch.dtype] = set()
+
+    def note(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point():
+            dtypes.add(output.dtype)
+
+    with register_module_forward_hook(note):
+        yield dtypes
