@@ -15,7 +15,7 @@ from reading.reading_kit import (
 )
 
 import stepfeed as sf
-from stepfeed.errors import DataError
+from stepfeed.errors import DataError, StoreError
 
 ROWS = [[1, 2, 3], [65535], [7, 8]]
 
@@ -92,6 +92,13 @@ def test_missing_or_empty_files_are_explained(tmp_path):
     (tmp_path / "a.bin").unlink()
     with pytest.raises(DataError, match=r"no a\.bin beside it"):
         store_of(tmp_path / "a.idx")
+
+
+def test_a_pair_that_is_replaced_before_it_is_read_is_refused(tmp_path):
+    store = store_of(write_megatron(tmp_path / "a", ROWS))
+    write_megatron(tmp_path / "a", [[9], [9], [9], [9]])
+    with pytest.raises(StoreError, match="changed while it was in use"):
+        tokens_of(store)
 
 
 def test_a_fingerprint_follows_the_content_and_not_its_place(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from reading.reading_kit import data_of, one_step, settings, store_of, tokens_of
 
 import stepfeed as sf
-from stepfeed.errors import DataError, SettingError
+from stepfeed.errors import DataError, SettingError, WorkerError
 from stepfeed.indexing.fingerprints import function_digest
 from stepfeed.indexing.measures import measure
 
@@ -52,11 +52,13 @@ def test_torch_datasets():
     assert batch.data[1].tolist() == [0, 1, 2]
 
 
-def test_a_data_frame_goes_by_position():
+def test_tables_go_by_position():
     import pandas as pd
+    import pyarrow as pa
 
     frame = pd.DataFrame({"x": [0.5, 1.5]}, index=[7, 0])
-    assert data_of(one_step(frame)) == [{"x": [0.5, 1.5]}]
+    for table in (frame, pa.table({"x": [0.5, 1.5]}), pa.record_batch({"x": [0.5, 1.5]})):
+        assert data_of(one_step(table)) == [{"x": [0.5, 1.5]}]
 
 
 def test_text_is_tokenized_if_there_is_a_tokenizer():
@@ -117,11 +119,46 @@ def test_a_fingerprint_follows_the_values_and_not_their_types():
     assert len(set(map(fingerprint, others))) == len(others)
 
 
+def test_a_dataset_is_known_by_its_samples_unless_they_are_random():
+    import torch
+    from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+    def kinds(value):
+        points = torch.full((2, 2), float(value))
+        joined = ConcatDataset([Subset(points, [1]), [points[0]]])
+        return [Recording([[1, value]]), [Molecule(value)], points, TensorDataset(points), joined]
+
+    for first, same, other in zip(kinds(1), kinds(1), kinds(2), strict=True):
+        assert store_of(first).fingerprint == store_of(same).fingerprint
+        assert store_of(first).fingerprint != store_of(other).fingerprint
+
+    class Cropping(Recording):
+        def __getitem__(self, row):
+            return [len(self.seen), *super().__getitem__(row)]
+
+    data = Cropping([[1], [2]])
+    assert store_of(data).fingerprint == store_of(data).fingerprint
+
+
+def test_a_fingerprint_is_the_same_in_every_process():
+    data = [{"x": [1.5], "y": Molecule(2), "name": "a", "place": object(), "tags": {"u", "v"}}]
+    assert store_of(data).fingerprint == "c65bb5b077cd5b294523cb05"
+    assert store_of(Recording([[1, 2], [3]])).fingerprint == "d78d62f19de6f03244cb062e"
+
+
+def test_labels_after_row_0_are_counted_or_refused():
+    samples = [{"input_ids": [1, 2, 3]}, {"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}]
+    assert one_step(sf.Source(samples, sizes=[3, 3])).targets == 3
+    with pytest.raises(DataError, match="row 1 has labels or a mask and row 0 has not"):
+        one_step(sf.Source(Recording(samples), sizes=[3, 3]))
+
+
 @pytest.mark.parametrize(
     ("data", "sizes", "message"),
     [
         ([], None, "has no samples"),
         ({"input_ids": [[1]]}, None, "a dict is not a sequence of samples"),
+        ([{"input_ids": np.ones((1, 3), int)}], None, r"`input_ids` of shape \(1, 3\)"),
         ([[1], "a"], None, "row 1 is 'a', but row 0 is tokens"),
         ([0.5], np.ones(2), "1 samples, but 2 sizes"),
         ([0.5, 0.5], np.array([1, -1]), "row 1: `sizes` gives -1"),
@@ -160,9 +197,19 @@ def test_a_measure_is_kept_for_the_same_data_and_function():
     assert measure(store, times(2), settings()).tolist() == [0, 1, 2]
     assert store.reads == 3
     assert measure(store, times(4), settings()).tolist() == [0, 2, 4]
-    store.fingerprint = "two"
+    store.fingerprint = lambda: "two"
     measure(store, times(4), settings())
     assert store.reads == 9
+
+
+def test_a_store_that_is_measured_is_read_with_checks():
+    store = CountingStore(3)
+    store.read = lambda rows: ({"n": 1 / (row - 1)} for row in rows.tolist())
+    with pytest.raises(WorkerError, match="source 's', row 1 failed with ZeroDivision"):
+        measure(store, "n", settings())
+    store.read = lambda rows: None
+    with pytest.raises(DataError, match="gave a NoneType for 3 rows"):
+        measure(store, "n", settings())
 
 
 def test_a_function_that_reaches_past_its_sample_has_no_lasting_name():
@@ -171,6 +218,8 @@ def test_a_function_that_reaches_past_its_sample_has_no_lasting_name():
     assert function_digest(lambda sample: table[sample]) is None
     assert function_digest(lambda sample: len(np.load(sample))) is None
     assert function_digest(lambda sample: settings(sample)) is None
+    assert function_digest(lambda sample: later) is None
+    later = 1
 
 
 def test_a_growing_store_is_measured_as_it_grows():

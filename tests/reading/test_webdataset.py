@@ -61,6 +61,13 @@ def test_metadata_that_is_not_json_is_named(tmp_path):
         one_step(sf.Source(shard, sizes="json.n"))
 
 
+def test_shards_are_still_found_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(SHARD.parent)
+    store = store_of(SHARD.name)
+    monkeypatch.chdir(tmp_path)
+    assert len(read_all(store)) == 2
+
+
 def test_a_field_is_tokenized():
     store = store_of(SHARD, field="txt", tokenizer="bytes")
     assert tokens_of(store) == [[*b"first", 256], [*b"second", 256]]

@@ -85,6 +85,14 @@ def test_arrays_of_any_size_and_order_come_back_whole_and_writable():
         assert received.flags.writeable
 
 
+def test_a_row_of_a_tensor_comes_back_without_the_rest():
+    import torch
+
+    [step] = feed_of([torch.arange(4000.0).reshape(-1, 2)[3]], collate=list, workers=1)
+    [row] = step.batches[0].data
+    assert (row.tolist(), row.untyped_storage().nbytes()) == ([6, 7], 8)
+
+
 def test_compiled_reading_needs_no_process(tmp_path):
     for _ in feed_of(write_megatron(tmp_path / "a", ROWS), workers=2):
         assert [type(worker) for worker in running()] == [threading.Thread] * 2
@@ -201,6 +209,7 @@ def fail(samples):
         (fail, "collating source 's', row 0, row 1 failed with AwkwardError: very awkward"),
         (lambda samples: threading.Lock(), "handing over the data of source 's', row 0, row 1"),
         (lambda samples: AwkwardError(1, 2), "receiving the data of source 's', row 0, row 1"),
+        (lambda samples: os.kill(os.getpid(), signal.SIGRTMIN + 1), r"killed by signal \d+ while"),
         (
             lambda samples: os._exit(3),
             "exited with code 3 while preparing source 's', row 0, row 1",

@@ -42,6 +42,11 @@ def length_of(value: Any) -> int | None:
     return len(value) if is_list or getattr(value, "ndim", 0) > 0 else None
 
 
+def has_labels(sample: Any) -> bool:
+    """Return whether a token sample has a field that may change its targets."""
+    return isinstance(sample, Mapping) and not sample.keys().isdisjoint(("labels", *MASKS))
+
+
 def own_labels(sample: Any) -> NDArray[Any] | None:
     """Return a token sample's labels with its masks applied, or None if they are its tokens."""
     if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):

@@ -1,8 +1,10 @@
 """Python objects over a socket between two processes, with their arrays copied only once."""
 
+import io
 import pickle
 import socket
 import struct
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,22 @@ import numpy as np
 Packed = list[memoryview]
 
 
+class _Pickler(pickle.Pickler):
+    """Not that of `multiprocessing`, which torch teaches to open a file for each tensor."""
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        is_dense = torch and type(value) is torch.Tensor and value.layout == torch.strided
+        if is_dense and value.untyped_storage().nbytes() > value.nbytes:
+            return value.clone().__reduce_ex__(5)  # or a row would bring its whole dataset along
+        return NotImplemented
+
+
 def pack(value: object) -> Packed:
-    """Not the pickler of `multiprocessing`, which torch teaches to open a file for each tensor."""
     arrays: list[pickle.PickleBuffer] = []
-    rest = pickle.dumps(value, 5, buffer_callback=arrays.append)
-    return [memoryview(rest), *(array.raw() for array in arrays)]
+    rest = io.BytesIO()
+    _Pickler(rest, 5, buffer_callback=arrays.append).dump(value)
+    return [rest.getbuffer(), *(array.raw() for array in arrays)]
 
 
 def unpack(parts: Packed) -> Any:

@@ -1,6 +1,6 @@
 """One source's samples as Python objects: loaded, seeded and cut."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import numpy as np
 from stepfeed._random import derive_key, random_word
 from stepfeed._samples import SampleId, Samples
 from stepfeed.collate.tokens import cut
-from stepfeed.errors import DataError, StepfeedError, WorkerError
-from stepfeed.stores.protocol import Column, HasOrigins, Store
+from stepfeed.errors import DataError
+from stepfeed.stores.checked import describe_row, list_rows, read_rows
+from stepfeed.stores.protocol import Column, Store
 from stepfeed.stores.sequence import SequenceStore
 from stepfeed.stores.tokens import TokenStore
 
@@ -26,10 +27,6 @@ def sample_seeds(samples: Samples, seed: int) -> list[int]:
         words = random_word(words, counters.astype(np.uint64))  # type: ignore[arg-type]
     seeds: list[int] = (words >> np.uint64(32)).tolist()
     return seeds
-
-
-def failure(doing: str, error: Exception) -> WorkerError:
-    return WorkerError(f"{doing} failed with {type(error).__name__}: {error}")
 
 
 class Loader:
@@ -50,7 +47,7 @@ class Loader:
         if isinstance(self.store, SequenceStore):
             loaded = self._one_by_one(self.store, samples, watch)
         else:
-            loaded = self._together(samples)
+            loaded = read_rows(self.store, samples[0].source, rows)
         sizes = (self.store.sizes if self._sizes is None else self._sizes)[rows]
         for index in np.flatnonzero((samples.starts > 0) | (samples.stops < sizes)).tolist():
             name = samples[index]
@@ -64,9 +61,7 @@ class Loader:
         return loaded
 
     def describe(self, name: SampleId) -> str:
-        if isinstance(self.store, HasOrigins):
-            return f"{name} ({self.store.origin(name.row)})"
-        return str(name)
+        return describe_row(self.store, name.source, name.row)
 
     def _one_by_one(
         self, store: SequenceStore, samples: Samples, watch: Watcher | None
@@ -82,32 +77,10 @@ class Loader:
             watch(-1, -1)
         return loaded
 
-    def _together(self, samples: Samples) -> list[Any]:
-        try:
-            loaded: Sequence[Any] = self.store.read(np.ascontiguousarray(samples.rows))
-        except StepfeedError:
-            raise
-        except Exception as error:
-            if len(samples) == 1:
-                raise failure(f"reading {self.describe(samples[0])}", error) from error
-            half = len(samples) // 2  # each half raises if it holds the culprit
-            self._together(samples[:half])
-            self._together(samples[half:])
-            raise failure(f"reading {list_names(samples)}", error) from error
-        if len(loaded) != len(samples):
-            raise DataError(
-                f"the store of source {samples[0].source!r} gave {len(loaded):,} samples for "
-                f"{len(samples):,} rows: `read` must return one for each"
-            )
-        return list(loaded)
 
-
-def list_names(samples: Samples, most: int = 16) -> str:
+def list_names(samples: Samples) -> str:
     """Name the samples of a micro-batch, for a message."""
-    parts = []
-    for source, positions in samples.by_source():
-        rows = samples.rows[positions].tolist()
-        more = f" and {len(rows) - most:,} more" if len(rows) > most else ""
-        listed = ", ".join(f"row {row}" for row in rows[:most])
-        parts.append(f"source {samples.names[source]!r}, {listed}{more}")
-    return "; ".join(parts)
+    return "; ".join(
+        list_rows(samples.names[source], samples.rows[positions])
+        for source, positions in samples.by_source()
+    )

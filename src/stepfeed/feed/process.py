@@ -22,8 +22,9 @@ from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.errors import SettingError, StepfeedError, WorkerError
 from stepfeed.feed.line import Packed, pack, receive, send, unpack
-from stepfeed.feed.loader import failure, list_names, sample_seeds
+from stepfeed.feed.loader import list_names, sample_seeds
 from stepfeed.feed.reader import Reader
+from stepfeed.stores.checked import failure
 
 # A fork shares the dataset's memory and pickles nothing, but is only safe on Linux.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -96,7 +97,8 @@ class ReadingProcess:
         code, (source, row) = self._process.exitcode, self._loading
         how, fix = f"exited with code {code}", "run with workers=0 to see why"
         if code is not None and code < 0:
-            how = f"was killed by {signal.Signals(-code).name}"
+            known = {each.value: each.name for each in signal.Signals}
+            how = f"was killed by {known.get(-code, f'signal {-code}')}"
         if how.endswith("SIGKILL"):
             fix = "if it ran out of memory, use fewer workers"
         if source < 0:

@@ -12,7 +12,8 @@ from stepfeed.collate.arrays import TokenArrays
 from stepfeed.collate.default import collate_default
 from stepfeed.collate.stack import stack_samples
 from stepfeed.errors import SettingError, StepfeedError, suggest
-from stepfeed.feed.loader import Loader, Watcher, failure, list_names, sample_seeds
+from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
+from stepfeed.stores.checked import failure
 from stepfeed.stores.protocol import Column, Grows, HasTokens, Store
 from stepfeed.stores.sequence import SequenceStore, has_parameter
 

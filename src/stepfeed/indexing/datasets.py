@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from stepfeed.collate.tokens import MASKS, count_targets
+from stepfeed.collate.tokens import MASKS
 from stepfeed.errors import DataError
 from stepfeed.indexing import tables
 from stepfeed.indexing.cache import digest
@@ -110,7 +110,7 @@ def _token_store(
         store = TokenSequenceStore(samples, settings.source, key)
     store.sizes, store.fingerprint = counts.sizes, counts.digest
     if counts.targets is not None:
-        store.count, store.whole_targets = count_targets, counts.targets
+        store.has_labels, store.whole_targets = True, counts.targets
     return store
 
 

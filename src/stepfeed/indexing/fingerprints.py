@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -62,6 +63,8 @@ def samples_digest(samples: Iterable[Any]) -> str:
 def _add(hasher: Any, value: Any, depth: int) -> None:
     if isinstance(value, str):
         value = value.encode(errors="surrogatepass")
+    elif is_dataclass(value) and not isinstance(value, Mapping):
+        value = {f.name: getattr(value, f.name, None) for f in fields(value) if f.compare}
     if isinstance(value, bytes):
         hasher.update(b"b%d:%s" % (len(value), value))
     elif isinstance(value, Real):
@@ -87,8 +90,8 @@ def _numbers(value: Any) -> Any:
     if not (is_list or hasattr(value, "__array__")):
         return None
     try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):  # ragged, or on an accelerator
+        array = np.asarray(value.cpu() if getattr(value, "is_cuda", False) else value)
+    except (ValueError, TypeError, RuntimeError):  # ragged, or of a type that NumPy lacks
         return None
     kind = array.dtype.kind
     return array.astype("<f8" if kind == "f" else "<i8") if kind in "biuf" else None
@@ -102,7 +105,7 @@ def function_digest(function: Any) -> str | None:
     """Name a function by its code and the constants that it uses; None if it uses anything else."""
     try:
         return digest(sys.version, _describe(function, _DEEPEST))
-    except _MutableError:
+    except (_MutableError, ValueError):  # the latter for a variable that is not yet set
         return None
 
 

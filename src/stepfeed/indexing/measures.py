@@ -15,7 +15,8 @@ from stepfeed.indexing.cache import cached_array, digest
 from stepfeed.indexing.fingerprints import function_digest
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.shapes import MISSING, find_field, lacks
-from stepfeed.stores.protocol import Column, Grows, HasColumns, HasOrigins, Store
+from stepfeed.stores.checked import describe_row, read_rows
+from stepfeed.stores.protocol import Column, Grows, HasColumns, Store
 
 How = NDArray[Any] | str | Callable[[Any], Any]
 
@@ -44,10 +45,11 @@ def measure(store: Store, how: How, settings: IndexSettings, *, whole: bool = Fa
         return ruler.evaluate(np.arange(len(store)))
 
     data_key = getattr(store, "cache_key", store.fingerprint)
+    data_key = data_key() if callable(data_key) else data_key
     how_key = how if isinstance(how, str) else function_digest(how)
     if data_key is None or how_key is None:
         return build()
-    key = digest("measure", type(store).__name__, data_key, len(store), how_key, whole)
+    key = digest("measure", type(store).__name__, str(data_key), len(store), how_key, whole)
     return cached_array(settings.cache, key, build)
 
 
@@ -83,10 +85,8 @@ class _Ruler:
         values = np.empty(len(rows))
         for first in range(0, len(rows), _ROWS_A_READ):
             part = rows[first : first + _ROWS_A_READ]
-            values[first : first + len(part)] = [
-                self._number(row, sample)
-                for row, sample in zip(part.tolist(), self._store.read(part), strict=True)
-            ]
+            samples = read_rows(self._store, self._source, part)
+            values[first : first + len(part)] = list(map(self._number, part.tolist(), samples))
         return self.checked(rows, values)
 
     def checked(self, rows: Ints, values: NDArray[Any]) -> NDArray[Any]:
@@ -142,8 +142,7 @@ class _Ruler:
         return f"the field {self._how!r}" if isinstance(self._how, str) else "`sizes`"
 
     def _place(self, row: int) -> str:
-        origin = f" ({self._store.origin(row)})" if isinstance(self._store, HasOrigins) else ""
-        return f"source {self._source!r}, row {row}{origin}"
+        return describe_row(self._store, self._source, row)
 
 
 def _attributes(sample: Any) -> Mapping[str, Any]:

@@ -64,6 +64,7 @@ class _Pair:
     tokens: Path
     dtype: str
     count: int
+    file_sizes: tuple[int, int]
     fingerprint: str
 
     @classmethod
@@ -79,7 +80,10 @@ class _Pair:
                 f"{tokens} has {found:,} bytes, but {index.name} describes {needed:,}: it is cut "
                 f"short, or they do not belong together. {_MEND}"
             )
-        return cls(index, tokens, dtype, count, file_digest(index) + file_digest(tokens))
+        file_sizes = index.stat().st_size, found
+        return cls(
+            index, tokens, dtype, count, file_sizes, file_digest(index) + file_digest(tokens)
+        )
 
 
 def _read_header(index: Path, file: BinaryIO) -> tuple[str, int]:
@@ -119,12 +123,11 @@ def _bytes_needed(file: BinaryIO, count: int, token_size: int) -> int:
 def _map(pairs: Sequence[_Pair], shard: int) -> TokenShard:
     pair = pairs[shard]
     index, tokens = map_file(pair.index), map_file(pair.tokens)
-    try:
-        return TokenShard(
-            tokens=np.frombuffer(tokens, pair.dtype),
-            lengths=np.frombuffer(index, "<i4", pair.count, _HEADER.size),
-            offsets=np.frombuffer(index, "<i8", pair.count, _HEADER.size + 4 * pair.count),
-            name=str(pair.index),
-        )
-    except ValueError:
-        raise StoreError(f"{pair.index} changed while it was in use: start again") from None
+    if (len(index), len(tokens)) != pair.file_sizes:
+        raise StoreError(f"{pair.index} changed while it was in use: start again")
+    return TokenShard(
+        tokens=np.frombuffer(tokens, pair.dtype),
+        lengths=np.frombuffer(index, "<i4", pair.count, _HEADER.size),
+        offsets=np.frombuffer(index, "<i8", pair.count, _HEADER.size + 4 * pair.count),
+        name=str(pair.index),
+    )

@@ -1,5 +1,6 @@
 """Opens anything with a length and an index: a list, an array, a torch dataset."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any, cast
@@ -7,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from stepfeed.collate.tokens import MASKS, count_targets, ids_of, is_token_sample
+from stepfeed.collate.tokens import count_targets, has_labels, ids_of, is_token_sample
 from stepfeed.errors import DataError, SettingError
 from stepfeed.indexing.cache import cached_array, digest
 from stepfeed.indexing.fingerprints import column_digest, samples_digest, spread_rows
@@ -25,7 +26,8 @@ from stepfeed.stores.protocol import Store
 from stepfeed.stores.sequence import Constant, SequenceStore, TokenSequenceStore
 
 _ROWS_A_BATCH = 1024
-_ROWS_IN_FINGERPRINT = 1024
+_PLAIN = (list, tuple, range, np.ndarray, np.memmap)
+_PROBES_OF_PLAIN, _PROBES_OF_OTHERS = 1024, 32  # rows that go into a fingerprint
 
 
 def open_sequence(data: Any, settings: IndexSettings, executor: Executor | None = None) -> Store:
@@ -47,15 +49,11 @@ def open_sequence(data: Any, settings: IndexSettings, executor: Executor | None 
         store = with_given_sizes(store, first, settings)
     elif store.looks_like_tokens:
         store = _scanned(data, settings, key)
-    # Other kinds of sequence may be slow to read, or give something new at each reading.
-    is_plain = type(data) in (list, tuple, range, np.ndarray, np.memmap) and key is None
-    probes = spread_rows(len(data), _ROWS_IN_FINGERPRINT if is_plain else 0)
-    store.fingerprint = digest(
-        len(store),
-        key,
-        column_digest(store.sizes, len(store)),
-        samples_digest(_head(data[row]) for row in probes.tolist()),
-    )
+    else:
+        _refuse_batch_of_one(first, settings.source)
+    probes = () if key else _probes(store, was_scanned=settings.sizes is None)
+    sizes = column_digest(store.sizes, len(store))
+    store.fingerprint = digest(len(store), key, sizes, samples_digest(probes))
     return store
 
 
@@ -85,8 +83,8 @@ def with_given_sizes(store: SequenceStore, first: Any, settings: IndexSettings) 
     sizes = measure(store, cast(How, settings.sizes), settings, whole=True)
     if is_token_sample(first) and sizes[np.zeros(1, np.int64)] == len(ids_of(first)):
         tokens = TokenSequenceStore(store.data, settings.source, store.cache_key)
-        if isinstance(first, Mapping) and first.keys() & {"labels", *MASKS}:
-            tokens.count = count_targets
+        in_sight = store.data if type(store.data) in (list, tuple) else [first]
+        tokens.has_labels = any(map(has_labels, in_sight)) or None
         tokens.find_column, store = store.find_column, tokens
     store.sizes, store.sized_by = sizes, settings.sizes
     return store
@@ -95,6 +93,10 @@ def with_given_sizes(store: SequenceStore, first: Any, settings: IndexSettings) 
 def _by_position(data: Any, source: str) -> Any:
     if hasattr(data, "iloc"):  # pandas indexes by label, or by column
         return data.to_dict("records") if data.ndim == 2 else data.to_list()
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.Table | arrow.RecordBatch):
+        from stepfeed.stores.arrow import TableRows
+
+        return TableRows(arrow.table(data))  # Arrow indexes by column
     if isinstance(data, bytes) or (isinstance(data, Mapping) and 0 not in data):
         raise SettingError(
             f"source {source!r}: a {type(data).__name__} is not a sequence of samples: give a "
@@ -103,9 +105,43 @@ def _by_position(data: Any, source: str) -> Any:
     return data
 
 
-def _head(sample: Any) -> Any:
-    """Keep a fingerprint quick where each sample is a large array."""
-    return sample.flat[:4096] if isinstance(sample, np.ndarray) else sample
+def _refuse_batch_of_one(first: Any, source: str) -> None:
+    """A tokenizer's `return_tensors` makes these, and each would count as 1 token."""
+    shape = tuple(getattr(ids_of(first), "shape", ())) if isinstance(first, Mapping) else ()
+    if len(shape) == 2 and shape[0] == 1:
+        raise DataError(
+            f"source {source!r}, row 0 has `input_ids` of shape {shape}: drop the first "
+            "dimension, or give `sizes` and a `collate`"
+        )
+
+
+def _probes(store: SequenceStore, *, was_scanned: bool) -> Iterator[Any]:
+    """Yield the samples that go into a fingerprint.
+
+    A dataset that runs the user's code may be slow, or give something new at each reading. It is
+    probed only if all of it has been read anyway, and counts only if two readings agree.
+    """
+    count = _PROBES_OF_PLAIN if type(store.data) in _PLAIN else _PROBES_OF_OTHERS
+    rows = spread_rows(len(store), count).tolist()
+    if _runs_no_code(store.data):
+        for sample in map(store.sample, rows):
+            yield sample.flat[:4096] if isinstance(sample, np.ndarray) else sample  # to be quick
+    elif was_scanned and store.looks_like_tokens:
+        readings = {samples_digest(ids_of(store.sample(row)) for row in rows) for _ in range(2)}
+        if len(readings) == 1:
+            yield from readings
+
+
+def _runs_no_code(data: Any) -> bool:
+    """Return whether data only holds its samples, as lists and torch's own containers do."""
+    kind, torch = type(data), sys.modules.get("torch")
+    if kind in _PLAIN or torch is None:
+        return kind in _PLAIN
+    if kind is torch.utils.data.Subset:
+        return _runs_no_code(data.dataset)
+    if kind is torch.utils.data.ConcatDataset:
+        return all(map(_runs_no_code, data.datasets))
+    return kind in (torch.Tensor, torch.utils.data.TensorDataset)
 
 
 def _scanned(data: Any, settings: IndexSettings, key: str | None) -> TokenSequenceStore:
@@ -120,7 +156,7 @@ def _scanned(data: Any, settings: IndexSettings, key: str | None) -> TokenSequen
     sizes, targets = cached_array(settings.cache, key, scan) if key else scan()
     store.sizes = sizes
     if np.any(targets != np.maximum(sizes - 1, 0)):
-        store.count, store.whole_targets = count_targets, targets
+        store.has_labels, store.whole_targets = True, targets
     return store
 
 

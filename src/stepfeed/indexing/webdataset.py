@@ -39,7 +39,7 @@ class WebDatasetStore(TarStore):
     def __init__(
         self, paths: Sequence[Path], settings: IndexSettings, executor: Executor | None
     ) -> None:
-        self._paths = paths
+        self._paths = paths = [path.absolute() for path in paths]  # the program may chdir
         self._cache, self._source = settings.cache.absolute(), settings.source
         versions = [_version_of(path) for path in paths]
         self.cache_key = digest("webdataset", _FORMAT, versions, file_digest(paths[0]))
@@ -71,7 +71,7 @@ class WebDatasetStore(TarStore):
             if executor is None and len(sizes) > 1 and sum(sizes) >= _BYTES_WORTH_PROCESSES:
                 executor = stack.enter_context(ProcessPool(min(usable_cores(), len(sizes))))
             work = partial(_shard_array, self._cache, name)
-            done = (executor.map if executor else map)(work, map(Path.absolute, self._paths))
+            done = (executor.map if executor else map)(work, self._paths)
             arrays = []
             for size, array in zip(sizes, done, strict=True):
                 advance(size)

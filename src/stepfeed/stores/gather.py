@@ -8,6 +8,7 @@ import numpy as np
 
 from stepfeed._jit import kernel
 from stepfeed._types import Ints
+from stepfeed.collate.tokens import IGNORED
 from stepfeed.stores.addresses import load, prefetch, store
 
 # The table has a row for each shard. An array takes two columns, its address and then its type;
@@ -20,7 +21,6 @@ UINT8, UINT16, UINT32, INT8, INT16, INT32 = 1, 2, 4, -1, -2, -4
 # A place says where a row is.
 SHARD, BEGIN, LENGTH = 0, 1, 2
 
-_IGNORED = -100
 _LOOK_AHEAD = 8  # rows; a shuffled row is a cache miss, and this many can be under way at once
 
 
@@ -144,7 +144,7 @@ def count_labels(
             first, out = places[position, BEGIN] + start + 1, np.int64(labels.ctypes.data)
             _widen(table[shard, LABELS], table[shard, LABELS + 1], first, count, out)
             for label in labels:
-                count -= label == _IGNORED
+                count -= label == IGNORED
         counts[position] = count
     return counts
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from stepfeed._types import Ints
-from stepfeed.errors import WorkerError
+from stepfeed.collate.tokens import count_targets, has_labels
+from stepfeed.errors import DataError
+from stepfeed.stores.checked import failure
 from stepfeed.stores.protocol import Column
 
 
@@ -56,10 +58,7 @@ class SequenceStore:
         try:
             return self.data.__getitem__(row, seed=seed) if self.takes_seed else self.data[row]
         except Exception as error:
-            raise WorkerError(
-                f"reading source {self._source!r}, row {row} failed with "
-                f"{type(error).__name__}: {error}"
-            ) from error
+            raise failure(f"reading source {self._source!r}, row {row}", error) from error
 
     def read(self, rows: Ints, /) -> Sequence[Any]:
         return [self.sample(row) for row in rows.tolist()]
@@ -74,12 +73,23 @@ class SequenceStore:
 class TokenSequenceStore(SequenceStore):
     """A sequence of token samples."""
 
-    # Counts the targets of [start, stop) of a sample; None if all tokens but the first are.
-    count: Callable[[Any, int, int], int] | None = None
+    has_labels: bool | None = False  # None: row 0 has none, and the others have not been seen
     whole_targets: Column | None = None  # of each uncut row, if they have been counted
 
+    def sample(self, row: int, seed: int = 0) -> Any:
+        sample = super().sample(row, seed)
+        if self.has_labels is None and has_labels(sample) and "input_ids" in sample:
+            size = len(sample["input_ids"])
+            if count_targets(sample, 0, size) != max(size - 1, 0):
+                raise DataError(
+                    f"source {self._source!r}, row {row} has labels or a mask and row 0 has not, "
+                    "so its targets were miscounted: give them to every sample, or leave `sizes` "
+                    "out"
+                )
+        return sample
+
     def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
-        if self.count is None:
+        if not self.has_labels:
             return np.maximum(stops - starts - 1, 0)
         if self.whole_targets is None:
             counts, unknown = np.empty(len(rows), np.int64), np.ones(len(rows), bool)
@@ -88,5 +98,5 @@ class TokenSequenceStore(SequenceStore):
             unknown = stops - starts != self.sizes[rows]
         for index in np.flatnonzero(unknown).tolist():
             [sample] = self.read(rows[index : index + 1])
-            counts[index] = self.count(sample, int(starts[index]), int(stops[index]))
+            counts[index] = count_targets(sample, int(starts[index]), int(stops[index]))
         return counts
