@@ -1,6 +1,7 @@
 """Files all the way to a step."""
 
 import gzip
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -59,6 +60,16 @@ def test_a_blends_function_sees_the_text_of_files_and_of_lists(tmp_path):
     )
     [step] = sf.Feed(recipe, sf.Layout(64))
     assert sum(sample.source == "short" for sample in step.samples) == 6
+
+
+def test_a_feed_goes_on_after_it_is_pickled(tmp_path):
+    path = write(tmp_path / "a.jsonl", jsonl(numbered(12)))
+    feed = sf.Feed(sf.Recipe(sources={"web": path}, tokenizer="bytes", samples_per_step=4))
+    next(iter(feed))
+    copy = pickle.loads(pickle.dumps(feed))
+    rest = [learned(step) for step in feed]
+    assert [learned(step) for step in copy] == rest
+    assert len(rest) == 2
 
 
 def test_a_run_goes_on_after_its_folder_is_moved_and_refuses_other_data(tmp_path):

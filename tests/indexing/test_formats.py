@@ -131,10 +131,56 @@ def test_a_large_file_is_split_and_keeps_its_order(tmp_path, name):
         ",text,\n0,a,\n,,\n1,b\n",
         "id,text\n1,a\nid,text\n2,b\n\x1a",
         "TEXT\na\nb",
+        "Reviews, May\nid,text\nx,a\ny,b\n",
+        "Exported,2024-05-01\nid,text\nx,a\ny,b\n",
+        "Author,Ann\n\nid,text\nx,a\ny,b\n",
+        "Author,Ann\nid,text\n1,a\n2,b\n",
+        '\ufeff"id","text"\n1,a\n\ufeff"id","text"\n2,b\n',
     ],
 )
 def test_tables_as_spreadsheets_save_them(tmp_path, content):
     assert texts_of(indexed(write(tmp_path / "a.csv", content))) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "body,kind\nhello,text\nthere,image\n",
+        "id,body,kind\n1,a,image\n\n2,b,text\n3,c,image\n",
+        "id, body\n1, text\n2, b\n",
+        "body\none\ntwo\nthree\ntext\nfive\n",
+    ],
+)
+def test_a_value_that_is_the_fields_name_does_not_make_a_header(tmp_path, content):
+    with pytest.raises(DataError, match=r"no field 'text' .*'body'"):
+        indexed(write(tmp_path / "a.csv", content))
+
+
+def test_a_csv_column_of_any_name_may_hold_tokens(tmp_path):
+    path = write(tmp_path / "a.csv", 'ids,note\n"[5, 6]",see\n[7],"[1, 2]"\n"[8,9]",this\n')
+    rows = [sample["input_ids"].tolist() for sample in samples_of(indexed(path, field="ids"))]
+    assert rows == [[5, 6], [7], [8, 9]]
+    assert texts_of(indexed(path, field="note")) == ["see", "[1, 2]", "this"]
+
+
+def test_lines_of_joined_files_lose_their_byte_order_marks(tmp_path):
+    path = write(tmp_path / "a.txt", "\ufeffa\n\ufeffb\n")
+    assert texts_of(indexed(path, document="line")) == ["a", "b"]
+
+
+def test_strings_as_polars_saves_them(tmp_path):
+    kind = pa.struct({"parts": pa.large_list(pa.string_view())})
+    table = pa.table({"doc": pa.array([{"parts": [text]} for text in (None, *TEXTS)], kind)})
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table)
+    assert texts_of(indexed(tmp_path / "a.arrow", field="doc.parts.0", bad_records="skip")) == TEXTS
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_misspelt_measure_is_not_blamed_on_the_records(tmp_path, name):
+    path = write(tmp_path / name, FORMATS[name](RECORDS))
+    with pytest.raises(DataError, match=r"are 'id', 'text'.*did you mean the built-in 'tokens'"):
+        indexed(path, columns=("token",), bad_records="skip")
 
 
 def test_a_table_under_a_title_is_found_in_a_txt_but_not_in_markdown(tmp_path):
@@ -233,6 +279,8 @@ UNREADABLE = {
     "a.xlsx": (workbook(), "is a zip archive or a workbook"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "noise.bin": (np.random.default_rng(0).bytes(500), "in none of the formats"),
+    "train.bin": (np.arange(32, 300, dtype="<u2").tobytes(), "for raw tokens, give an np.memmap"),
+    "a.npy": (b"\x93NUMPY\1\0" + np.arange(300, dtype="<u2").tobytes(), "is a NumPy array"),
     "a.parquet.gz": (gzip.compress(parquet(RECORDS)), "compressed whole"),
 }
 

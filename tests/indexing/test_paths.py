@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from corpora import indexed, texts_of, write
 
 import stepfeed as sf
-from stepfeed.errors import DataError, StoreError
+from stepfeed.errors import DataError, SettingError, StoreError
 
 
 @pytest.fixture
@@ -11,6 +12,7 @@ def corpus(tmp_path):
         write(tmp_path / "my [own] texts" / f"{name}.txt", name)
     write(tmp_path / "my [own] texts" / ".hidden", "no")
     write(tmp_path / "my [own] texts" / "_SUCCESS", "")
+    write(tmp_path / "my [own] texts" / "_metadata", "PAR1")
     return tmp_path / "my [own] texts"
 
 
@@ -39,6 +41,8 @@ def test_a_folder_is_all_its_files_but_the_cache(corpus):
         ("games", "does not exist: .*EpisodeLog"),
         ("{09..11}.txt", "11.txt does not exist"),
         (["a.txt", "*.txt"], "names a.txt twice"),
+        (["a.txt", "sub/../a.txt"], "a.txt twice"),
+        ("", "has an empty path"),
         ("s3://bucket/a.jsonl", "is a URL"),
     ],
 )
@@ -58,6 +62,28 @@ def test_a_broken_link_is_not_passed_over(corpus):
     (corpus / "gone.txt").symlink_to("nowhere")
     with pytest.raises(StoreError, match=r"gone\.txt"):
         indexed(corpus)
+
+
+def test_a_link_back_to_a_folder_does_not_repeat_its_files(corpus):
+    (corpus / "sub/up").symlink_to("..")
+    with pytest.raises(DataError, match="twice"):
+        indexed(corpus)
+
+
+def test_an_array_of_paths_is_not_taken_as_texts(corpus):
+    assert texts_of(indexed(np.array([str(corpus / "a.txt"), str(corpus / "B.txt")]))) == ["a", "B"]
+
+
+def test_half_a_store_is_told_what_it_lacks():
+    class Rows:
+        def __len__(self):
+            return 1
+
+        def read(self, rows):
+            return [[1, 2]] * len(rows)
+
+    with pytest.raises(SettingError, match=r"Rows is not a Store.* `sizes` and `fingerprint`"):
+        indexed(Rows())
 
 
 def test_a_list_of_strings_may_be_the_texts():

@@ -246,3 +246,12 @@ def test_a_real_template_gives_the_ids_that_transformers_gives(tmp_path):
         assert [sample["input_ids"].tolist() for sample in samples] == expected
         labels = samples[0]["labels"]
         assert theirs.decode(labels[labels != -100]) == "yes<|im_end|>no, é<|im_end|>"
+
+
+def test_no_space_is_put_between_a_prompt_and_its_completion(tmp_path):
+    vocabulary = {token: number for number, token in enumerate(["</s>", *"_\nab", "_b"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("_", "b")]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("_", "first", split=False)
+    path = write(tmp_path / "a.jsonl", jsonl([{"prompt": "a ", "completion": "b"}]))
+    [sample] = samples_of(indexed(path, tokenizer=tokenizer))
+    assert list(map(tokenizer.id_to_token, sample["input_ids"].tolist())) == [*"_a_b", "</s>"]

@@ -6,12 +6,15 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from stepfeed.errors import DataError
+import numpy as np
+
+from stepfeed.errors import DataError, SettingError
 from stepfeed.indexing.paths import find_files, looks_like_path, suffix_of
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.stores.protocol import Store
 
 _STRINGS_TO_LOOK_AT = 16
+_STORE_MEMBERS = ("__len__", "sizes", "read", "fingerprint")
 _SAVED_DATASETS = (("state.json", "dataset_info.json"), ("dataset_dict.json",))
 
 
@@ -25,8 +28,14 @@ def open_store(data: Any, settings: IndexSettings, executor: Executor | None = N
         return _open_paths([data], settings, executor)
     if isinstance(data, Store):
         return data
+    if not hasattr(data, "__getitem__"):
+        missing = " and ".join(f"`{name}`" for name in _STORE_MEMBERS if not hasattr(data, name))
+        raise SettingError(
+            f"source {settings.source!r}: a {type(data).__name__} is not a Store, as it lacks "
+            f"{missing}: add that, or `__getitem__` to make it a sequence"
+        )
     if _is_list_of_paths(data):
-        return _open_paths(data, settings, executor)
+        return _open_paths(list(data), settings, executor)
     from stepfeed.indexing.datasets import is_dataset, open_dataset
     from stepfeed.indexing.sequences import open_sequence
 
@@ -35,7 +44,8 @@ def open_store(data: Any, settings: IndexSettings, executor: Executor | None = N
 
 def _is_list_of_paths(data: Any) -> bool:
     """A list of strings may also be the texts themselves."""
-    first = data[:_STRINGS_TO_LOOK_AT] if isinstance(data, list | tuple) else ()
+    is_array = isinstance(data, np.ndarray) and data.ndim == 1  # as np.array_split gives
+    first = list(data[:_STRINGS_TO_LOOK_AT]) if is_array or isinstance(data, list | tuple) else []
     if not (first and all(isinstance(item, str | os.PathLike) for item in first)):
         return False
     paths = [item for item in first if looks_like_path(item)]
@@ -43,6 +53,8 @@ def _is_list_of_paths(data: Any) -> bool:
 
 
 def _open_paths(names: Sequence[Any], settings: IndexSettings, executor: Executor | None) -> Store:
+    if "" in names:  # as an unset variable leaves it
+        raise DataError(f"source {settings.source!r} has an empty path: name a file or a folder")
     for folder in filter(os.path.isdir, (Path(name).expanduser() for name in names)):
         if (store := _open_folder(folder, settings, executor)) is not None:
             if len(names) > 1:

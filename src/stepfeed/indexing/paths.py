@@ -1,13 +1,13 @@
 """Paths, globs and folders -> files, in an order that is the same on every machine."""
 
 # os.path is several times quicker over a million files, and its questions never raise.
-# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113, PTH118, PTH122, PTH207
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113, PTH118, PTH119, PTH122, PTH207
 
 import glob
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from stepfeed.errors import DataError, suggest
@@ -20,6 +20,7 @@ COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 SOURCE_SUFFIXES = (".md", ".rst", ".py", ".ipynb", ".js", ".log", ".yaml", ".yml")
 
 _RECORD_SUFFIXES = {*JSON_SUFFIXES, *DELIMITERS, *COLUMNAR_SUFFIXES}
+_NOT_DATA = ("_SUCCESS", "_metadata", "_common_metadata")  # Spark and Dask leave these
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _PATH_LIKE = re.compile(r"(?!\w+://)(\S*/\S*|\S+\.[a-zA-Z*][\w*]{0,9})")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
@@ -54,12 +55,22 @@ def find_files(patterns: Sequence[str | os.PathLike[str]], settings: IndexSettin
     for pattern in patterns:
         for name in _expand_ranges(os.path.expanduser(pattern)):
             files += _matches(name, settings)
-    if twice := [file for file, count in Counter(files).items() if count > 1]:
-        raise DataError(
-            f"source {settings.source!r} names {where(twice[0])} twice: name it once, and use "
-            "`weight` or `epochs` to repeat data"
-        )
+    _refuse_repeats(files, settings.source)
     return files
+
+
+def _refuse_repeats(files: Sequence[Path], source: str) -> None:
+    """A file may be reached twice by two spellings, or through a link to its folder."""
+    real_folder = cache(os.path.realpath)
+    seen = set()
+    for file in files:
+        folder, name = os.path.split(file)
+        if (place := (real_folder(folder), name)) in seen:
+            raise DataError(
+                f"source {source!r} names {where(file)} twice: name it once, and use `weight` or "
+                "`epochs` to repeat data"
+            )
+        seen.add(place)
 
 
 def _expand_ranges(pattern: str) -> Iterator[str]:
@@ -85,14 +96,14 @@ def _matches(pattern: str, settings: IndexSettings) -> list[Path]:
         return [Path(f"{pattern}.idx")]
     is_folder = os.path.isdir(path)
     wildcard = f"{glob.escape(pattern)}/**" if is_folder else pattern
-    cache = os.path.join(os.path.abspath(settings.cache), "")
+    in_cache = os.path.join(os.path.abspath(settings.cache), "")
     names = sorted(glob.glob(wildcard, recursive=True))
     files = [
         Path(name)
         for name in names
         if (os.path.isfile(name) or not os.path.exists(name))  # a broken link must be noticed
-        and not name.endswith(f"{os.sep}_SUCCESS")
-        and not os.path.abspath(name).startswith(cache)
+        and os.path.basename(name) not in _NOT_DATA
+        and not os.path.abspath(name).startswith(in_cache)
     ]
     if not files:
         raise DataError(f"source {settings.source!r}: {_why_nothing(path)}")

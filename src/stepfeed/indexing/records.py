@@ -180,9 +180,15 @@ def _encode_pair(
     answer = whole[len(asked) :]
     if not np.array_equal(whole[: len(asked)], asked):
         # A token lies across the seam. The model must see the prompt as it will when it is used.
-        answer = tokenizer.encode([completion])[0]
+        answer = _encode_continuation(tokenizer, completion)
     ids = np.concatenate([asked, answer, [tokenizer.end_of_text]], dtype=np.int64)
     return ids, np.arange(len(ids)) >= len(asked)
+
+
+def _encode_continuation(tokenizer: Tokenizer, text: str) -> NDArray[Any]:
+    """Encode after a line break, since SentencePiece puts a space at the start of a text."""
+    alone, lead, led = tokenizer.encode([text, "\n", f"\n{text}"])
+    return led[len(lead) :] if np.array_equal(led[: len(lead)], lead) else alone
 
 
 def _token_row(record: Any, names: tuple[str, ...]) -> _Row:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ PER_TOKEN_FIELDS = ("labels", "attention_mask", "loss_mask", "completion_mask", 
 LIST_FIELDS = ("input_ids", "messages", "tools", *PER_TOKEN_FIELDS)
 
 _USUAL_FIELDS = (("text",), ("input_ids",), ("messages",), ("prompt", "completion"))
+_BUILT_IN_MEASURES = ("tokens", "targets", "samples")
 _KINDS_BY_NAME: dict[str, Kind] = {"input_ids": "tokens", "messages": "chat"}
 
 
@@ -50,9 +52,7 @@ def wanted_fields(settings: IndexSettings) -> Sequence[tuple[str, ...]]:
 
 def find_shape(records: Any, settings: IndexSettings) -> Shape:
     """Return the shape of the first records of a list or an Arrow table."""
-    if hasattr(records, "to_pylist"):
-        records = records.slice(0, RECORDS_TO_LOOK_AT).to_pylist()
-    records = records[:RECORDS_TO_LOOK_AT]
+    records = _first(records)
     if settings.field is None:
         return Shape("record")
     shapes = [
@@ -76,6 +76,17 @@ def find_shape(records: Any, settings: IndexSettings) -> Shape:
         f"source {settings.source!r} holds text, but the recipe has no tokenizer: set `tokenizer` "
         'to a hub name, a path or "bytes", or set `field` to null to get the records as they are'
     )
+
+
+def check_columns(records: Any, names: Sequence[str]) -> None:
+    """Refuse a numeric field that none of the first records has: the recipe is at fault."""
+    for name in names:
+        if not _values(first := _first(records), (name,)):
+            fields = next((record for record in first if isinstance(record, Mapping)), {})
+            fix = "name one of them as `sizes`, or as the blend's `by`"
+            if near := get_close_matches(name.lower(), _BUILT_IN_MEASURES, n=1):
+                fix += f"; for `by`, did you mean the built-in {near[0]!r}?"
+            raise BadRecordError(f"{lacks(repr(name), fields)}: {fix}")
 
 
 def find_field(record: Mapping[str, Any], name: str) -> Any:
@@ -118,7 +129,8 @@ def table_records(table: Any, names: Iterable[str]) -> list[Any]:
 def needed_columns(columns: Sequence[str], settings: IndexSettings) -> list[str]:
     """Return the columns of a table that are worth reading: all, if in doubt."""
     wanted = [name for names in wanted_fields(settings) for name in names]
-    if settings.keep_text or not columns_for(wanted, columns):
+    lacks_a_number = not all(columns_for([name], columns) for name in settings.columns)
+    if settings.keep_text or lacks_a_number or not columns_for(wanted, columns):
         return list(columns)
     return columns_for([*wanted, *LIST_FIELDS, *settings.columns], columns)
 
@@ -148,6 +160,11 @@ def mixed_kinds(source: str, name: str) -> DataError:
         f"source {source!r} has both tokens and other records, from {name} on: give each "
         "kind a source of its own, or set `field`"
     )
+
+
+def _first(records: Any) -> Any:
+    first = records[:RECORDS_TO_LOOK_AT]
+    return first.to_pylist() if hasattr(first, "to_pylist") else first
 
 
 def _values(records: Sequence[Any], names: tuple[str, ...]) -> list[Any]:

@@ -20,6 +20,7 @@ from stepfeed.indexing.shapes import (
     MISSING,
     BadRecordError,
     Shape,
+    check_columns,
     find_field,
     find_shape,
     lacks,
@@ -68,11 +69,13 @@ def run_task(task: Task, settings: IndexSettings, scratch: Path) -> Entry:
 def shape_of(name: str, batch: Batch, settings: IndexSettings) -> Shape:
     """Return a file's shape, from the first batch that has records."""
     try:
-        return find_shape(batch.records, settings)
+        shape = find_shape(batch.records, settings)
+        check_columns(batch.records, settings.columns)
     except BadRecordError as error:
         if batch.bad:  # the likelier cause
             raise _bad_record(name, batch.unit, batch.bad) from None
         raise DataError(f"{where(name, batch.unit, batch.places[0])}: {error}") from None
+    return shape
 
 
 @dataclass

@@ -15,7 +15,6 @@ from stepfeed.indexing.formats.blocks import Batch, Block, held_block, where
 # Given a file's columns, it returns those worth reading.
 Chooser = Callable[[Sequence[str]], list[str]]
 
-
 _FEW_ROW_GROUPS = 16
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -78,9 +77,27 @@ def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
 def table_batches(table: Any, first_row: int) -> Iterator[Batch]:
     """Cut a table into batches of about a block's bytes."""
     rows = _rows_a_block(table.num_rows, table.nbytes)
+    plain = pa.schema(map(_without_views, table.schema))
     for start in range(0, table.num_rows, rows):
         part = table.slice(start, rows)
+        part = part if plain == part.schema else part.cast(plain)
         yield Batch(part, range(first_row + start, first_row + start + part.num_rows), "row")
+
+
+def _without_views(field: Any) -> Any:
+    """Polars saves strings as views, of which any slice holds the bytes of the whole."""
+    kind = field.type
+    if pa.types.is_string_view(kind):
+        kind = pa.large_string()
+    elif pa.types.is_binary_view(kind):
+        kind = pa.large_binary()
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(list(map(_without_views, kind)))
+    elif pa.types.is_list(kind):
+        kind = pa.list_(_without_views(kind.value_field))
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(_without_views(kind.value_field))
+    return field.with_type(kind)
 
 
 def table_block(batch: Batch, bytes_a_row: float = 0) -> Block:

@@ -2,11 +2,12 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from pydantic_core import from_json
@@ -19,6 +20,9 @@ from stepfeed.indexing.shapes import LIST_FIELDS, BadRecordError
 
 _ROWS_TO_LOOK_AT = 64
 _BLANKS = " \t\x1a"  # DOS ends a file with Ctrl-Z
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date
+_LIST = re.compile(r'\[\s*(\d+\s*,[\d\s,]*|\{\s*"(role|content|from)".*)\]', re.DOTALL)
+_MOST_TITLE_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Header:
     delimiter: str
     has_field: bool  # it names what the recipe asks for
     regularity: float  # the share of the next rows that are as wide
+    lists: list[str]  # the columns that hold tokens or messages, as JSON
     quoting: Any = csv.QUOTE_MINIMAL
 
     def reader(self, lines: Iterable[str]) -> Any:
@@ -56,7 +61,7 @@ def find_header(head: bytes, wanted: Sequence[Sequence[str]], usual: str) -> Hea
 
 def _header_by(text: str, wanted: Sequence[Sequence[str]], delimiter: str) -> Header | None:
     def has_field(cells: list[str]) -> bool:
-        names = {cell.strip().strip('"').casefold() for cell in cells}
+        names = {_name(cell).casefold() for cell in cells}
         return any(names >= {name.casefold() for name in field} for field in wanted)
 
     def could_head(cells: list[str]) -> bool:
@@ -72,11 +77,51 @@ def _header_by(text: str, wanted: Sequence[Sequence[str]], delimiter: str) -> He
     widths = Counter(map(len, rows.values()))
     width = max(widths, key=lambda width: (widths[width], width))
     # A title may stand above the header, and may even be the field's name.
-    named = [line for line, cells in rows.items() if has_field(cells)]
+    named = [
+        line for line, cells in rows.items() if has_field(cells) and not _is_values(rows, line)
+    ]
     lines = [line for line in named[:2] if could_head(rows[line])] or named
     line = (lines or [line for line, cells in rows.items() if could_head(cells)] or [*rows])[0]
     alike = [len(cells) == len(rows[line]) for below, cells in rows.items() if below >= line]
-    return Header(line, rows[line], delimiter, bool(named), sum(alike) / len(alike))
+    lists = _list_columns(rows[line], [rows[below] for below in rows if below > line], wanted)
+    return Header(line, rows[line], delimiter, bool(named), sum(alike) / len(alike), lists)
+
+
+def _is_values(rows: dict[int, list[str]], line: int) -> bool:
+    """Tell a header below a title from a row with the field's name as a value, such as a kind."""
+    row = rows[line]
+    above = [cells for number, cells in reversed(rows.items()) if number < line]
+    above = list(takewhile(lambda cells: len(cells) == len(row), above))
+    if len(row) == 1:
+        return len(above) > _MOST_TITLE_LINES
+    headers = [cells for cells in above if len(_filled(cells)) > 1]
+    below = [cells for number, cells in rows.items() if number > line and len(cells) == len(row)]
+    columns = zip(row, *below, strict=True) if below else ()
+    if over_numbers := [top for top, *rest in columns if all(map(_NUMBER.fullmatch, rest))]:
+        return bool(headers) and all(map(_NUMBER.fullmatch, over_numbers))
+    if len(above) == 1 and line - 1 not in rows:  # an empty row sets a title off
+        return False
+    return any(
+        not any(cell[:1] == " " or _NUMBER.fullmatch(cell) for cell in cells) for cells in headers
+    )
+
+
+def _list_columns(
+    header: list[str], rows: list[list[str]], wanted: Sequence[Sequence[str]]
+) -> list[str]:
+    """Return the columns that hold JSON lists: by their names, or by most of their first cells."""
+    asked_for = {name.casefold() for field in wanted for name in field}
+
+    def holds_lists(column: int, name: str) -> bool:
+        votes = (_LIST.fullmatch(cells[column]) for cells in rows if column < len(cells))
+        return name in LIST_FIELDS or (name in asked_for and 2 * sum(map(bool, votes)) > len(rows))
+
+    names = map(_name, header)
+    return [name for column, name in enumerate(names) if holds_lists(column, name.casefold())]
+
+
+def _name(cell: str) -> str:
+    return cell.strip().strip('"')
 
 
 def _filled(cells: list[str]) -> list[str]:
@@ -106,23 +151,22 @@ def _quotes_are_text(stream: TextStream, header: Header) -> bool:
 
 def _body(stream: TextStream, header: Header) -> Iterator[str]:
     """Yield the lines below the header, counted as `find_header` counts them."""
-
     runs = (io.StringIO(_decoded(text), newline="") for _, text in stream.cut(last_line_end))
     return islice(chain.from_iterable(runs), header.line, None)
 
 
 def _decoded(text: bytes) -> str:
-    return text.replace(b"\r\n", b"\n").decode(errors="surrogateescape")
+    lines = text.replace(b"\r\n", b"\n").decode(errors="surrogateescape")
+    return lines.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # the marks of joined files
 
 
 def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int]]:
-    names = [cell.strip().strip('"') for cell in header.cells]
+    names = list(map(_name, header.cells))
     place = where(stream.path, "line", header.line)
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise DataError(f"{place}: two columns are named {twice[0]!r}: rename one")
     if error := _encoding_error("".join(names)):
         raise DataError(f"{place}: {error}")
-    lists = [name for name in names if name.casefold() in LIST_FIELDS]
     reader = header.reader(_body(stream, header))
     while True:
         line = header.line + reader.line_num + 1
@@ -142,7 +186,7 @@ def _records(stream: TextStream, header: Header) -> Iterator[tuple[int, Any, int
         is_blank = not text.strip(_BLANKS) and cells != [""]  # two quotes are a value
         is_header = cells == header.cells and len(cells) > 1  # as where files were joined
         if not (is_blank or is_header):
-            record = _encoding_error(text) or _record(names, lists, cells)
+            record = _encoding_error(text) or _record(names, header.lists, cells)
             yield line, record, len(text) + 16 * len(cells)
 
 

@@ -28,6 +28,7 @@ _PARQUET = rb"PAR1(\x15|.*PAR1\Z)"
 _REFUSED = (
     (rb"PK\x03\x04", "is a zip archive or a workbook: unpack it, or save it as CSV"),
     (rb"\xd0\xcf\x11\xe0", "is an Office document: save it as CSV or text"),
+    (rb"\x93NUMPY", "is a NumPy array: give np.load(path, mmap_mode='r') as the data"),
     (rb"%PDF-\d", "is a PDF: extract its text"),
     (rb"version https://git-lfs\.", "is a Git LFS pointer, and not the data: run `git lfs pull`"),
     (rb".{257}ustar(\0|  \0)", "is a tar archive: unpack it, or give it a source of its own"),
@@ -58,17 +59,17 @@ def _text_format(stream: TextStream, settings: IndexSettings) -> Iterator[Block]
         if re.match(mark, stream.raw_head, re.DOTALL):
             raise DataError(f"{where(stream.path)} {reason}")
     suffix, head = suffix_of(stream.path), stream.head.lstrip()
-    wanted = wanted_fields(settings)
-    if suffix in JSON_SUFFIXES or _looks_like_json(head, suffix, settings):
+    wanted = wanted_fields(settings) or [(column,) for column in settings.columns]
+    if suffix in JSON_SUFFIXES or _looks_like_json(head, suffix, wanted):
         return line_blocks(stream) if _is_by_lines(head, suffix) else value_blocks(stream)
     if _is_binary(head[:4096]) or suffix in COLUMNAR_SUFFIXES:
+        raw_tokens = " (for raw tokens, give an np.memmap with a row for each sample)"
         raise DataError(
             f"{where(stream.path)} is damaged, or in none of the formats that can be read: JSON, "
-            "CSV, TSV, text, Parquet and Arrow"
+            f"CSV, TSV, text, Parquet and Arrow{raw_tokens if suffix == '.bin' else ''}"
         )
     if suffix in DELIMITERS:
-        named = wanted or [(column,) for column in settings.columns]
-        header = delimited.find_header(stream.head, named, DELIMITERS[suffix])
+        header = delimited.find_header(stream.head, wanted, DELIMITERS[suffix])
         return delimited.row_blocks(stream, header) if header else line_blocks(stream)
     if settings.document == "file" and suffix not in SOURCE_SUFFIXES and _names_field(head, wanted):
         header = delimited.find_header(stream.head, wanted, "\t")
@@ -95,14 +96,14 @@ def _is_surely_a_table(header: delimited.Header, head: bytes) -> bool:
     return header.has_field and is_tight and header.regularity > 0.9 and b"\n" in head.rstrip()
 
 
-def _looks_like_json(head: bytes, suffix: str, settings: IndexSettings) -> bool:
+def _looks_like_json(head: bytes, suffix: str, wanted: Sequence[Sequence[str]]) -> bool:
     """Under the name of another format, it must also have the fields that are asked for."""
     if not (start := re.match(rb"(\[\s*)?(?=\{\s*\")", head)):
         return False
     if suffix not in (".txt", *SOURCE_SUFFIXES):
         return True
     record = _first_value(head[start.end() :])[0]
-    return any(has_fields(record, names) for names in wanted_fields(settings))
+    return any(has_fields(record, names) for names in wanted)
 
 
 def _is_by_lines(head: bytes, suffix: str) -> bool:

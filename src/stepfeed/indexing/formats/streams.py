@@ -17,6 +17,7 @@ import numpy as np
 from stepfeed.errors import DataError
 from stepfeed.indexing.formats import blocks
 from stepfeed.indexing.formats.blocks import Batch, Block, too_large, where
+from stepfeed.indexing.paths import suffix_of
 
 _MARKS = (  # UTF-32 first, since its mark begins with that of UTF-16
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -54,7 +55,7 @@ class TextStream:
         self.raw_head, chunks = _peek(self._read())
         # Where the text begins in the file, if it lies there as it is and can be fetched again.
         self._start = None if unpack else 0
-        if encoding := _wide_encoding(self.raw_head):
+        if encoding := _wide_encoding(self.raw_head, suffix_of(path)):
             chunks, self._start = self._transcode(chunks, encoding), None
         self.head, chunks = _peek(chunks)
         if self.head.startswith(codecs.BOM_UTF8):
@@ -144,10 +145,12 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head, chain([head], chunks)
 
 
-def _wide_encoding(head: bytes) -> str | None:
+def _wide_encoding(head: bytes, suffix: str) -> str | None:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
+    if suffix == ".bin":  # 16-bit tokens look just like it
+        return None
     # With no mark, UTF-16 shows by the zero beside each Latin letter, digit and sign.
     even, odd = head[0:512:2], head[1:512:2]
     for zeros, others, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):

@@ -1,5 +1,6 @@
 """Plain text: a document for each file, line or paragraph."""
 
+import codecs
 import re
 from collections.abc import Iterable, Iterator
 
@@ -31,7 +32,9 @@ def _last_paragraph_end(chunk: bytes) -> int:
 
 
 def _lines(first_line: int, text: bytes) -> Iterator[tuple[int, bytes]]:
-    return enumerate((line.rstrip(b"\r") for line in text.split(b"\n")), first_line)
+    # Files that were joined keep their byte-order marks.
+    lines = (line.rstrip(b"\r").removeprefix(codecs.BOM_UTF8) for line in text.split(b"\n"))
+    return enumerate(lines, first_line)
 
 
 def _parse_lines(first_line: int, text: bytes) -> Batch:
