@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from batching.plan_checks import check_plan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -120,6 +121,13 @@ def test_the_beam_is_near_the_best_ceilings_and_weaving_never_hurts(sizes, ranks
     weave(rows, cuts, ceilings, ranks, np.random.default_rng(0).random(200))
     assert cuts[-1] == len(sizes)
     assert lock_step(sizes, cuts, ranks) <= limit
+
+
+@pytest.mark.parametrize("long", [8192, 10**6])
+def test_weaving_slots_of_very_unlike_cost_stays_in_bounds(monkeypatch, long):
+    monkeypatch.setattr("stepfeed.batching.padded.weave", weave.py_func)  # Python checks indices
+    step = ([long] * 3 + [1] * 12 + [2], sf.Layout(long, max_samples=2), 3)
+    check_plan(sf.plan_step(*step), *step)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9))), st.booleans())

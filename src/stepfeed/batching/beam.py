@@ -118,8 +118,8 @@ def weave(rows: Rows, cuts: Ints, ceilings: Floats, ranks: int, draws: Floats) -
             shift = 2 * draws[draw + 2] - 1
             shift *= shift * shift * trial[giver] / 4  # mostly small, up to a quarter
             trial[giver] -= shift
-            if taker != giver:
-                trial[taker] += shift - abs(shift) * draws[draw + 3] / 3
+            if taker != giver:  # never below 0, where a run would stop before the list starts
+                trial[taker] = max(trial[taker] + shift - abs(shift) * draws[draw + 3] / 3, 0.0)
 
         start = cuts[0]
         for run in range(1, len(cuts)):
