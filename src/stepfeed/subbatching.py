@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
 from stepfeed._types import Floats, Ints
-from stepfeed.batching.checks import as_vector
+from stepfeed.batching.checks import as_number, as_vector, unwrapped
 from stepfeed.batching.runs import cheapest_cuts, compiled_cheapest_cuts
 from stepfeed.errors import DataError, SettingError
 
@@ -119,17 +118,17 @@ def _checked_costs(data: tuple[Any, ...], costs: Any) -> Floats:
                 f"data[{position}] has {len(items):,} items, but costs has {len(vector):,}: "
                 "give lists of equal length"
             )
-    return vector.astype(np.float64)
+    return vector.astype(np.float64) + 0.0  # turns -0.0, a bad divisor, into 0.0
 
 
 def _sub_batches(costs: Floats, max_cost: float) -> list[list[int]]:
-    if isinstance(max_cost, bool) or not isinstance(max_cost, Real) or not max_cost > 0:
+    if (limit := as_number(max_cost)) is None or not limit > 0:
         raise SettingError(f"max_cost must be a number above 0, not {max_cost!r}")
     count, order = len(costs), costs.argsort(kind="stable")
     falling = costs[order[::-1]]
-    reach = np.minimum(np.arange(count) + _most_items(falling, float(max_cost)), count)
+    reach = np.minimum(np.arange(count) + _most_items(falling, float(limit)), count)
     cut = compiled_cheapest_cuts() if count > _WORTH_COMPILING else cheapest_cuts
-    edges = count - cut(reach, np.arange(count + 1), np.minimum(falling, max_cost))[::-1]
+    edges = count - cut(reach, np.arange(count + 1), np.minimum(falling, limit))[::-1]
     return [order[edges[run] : edges[run + 1]].tolist() for run in range(len(edges) - 1)]
 
 
@@ -149,7 +148,9 @@ def _pick(data: tuple[Any, ...], ids: list[int]) -> list[list[Any]]:
 
 
 def _one_each(returned: Iterable[_Result], count: int) -> list[_Result]:
-    if isinstance(returned, Mapping | str) or not isinstance(returned, Iterable):
+    returned = unwrapped(returned)
+    by_name = isinstance(returned, Mapping) or hasattr(returned, "columns")  # iterates its keys
+    if by_name or isinstance(returned, str) or not isinstance(returned, Iterable):
         raise DataError(f"func must return one result an item, not a {type(returned).__name__}")
     outputs = list(returned)
     if len(outputs) != count:

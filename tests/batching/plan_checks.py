@@ -21,7 +21,7 @@ def layouts(draw):
         round_to=round_to,
         count_multiple=draw(st.sampled_from([1, 1, 2, 3])),
         widths=draw(st.none() | st.lists(multiples, min_size=1, max_size=3)),
-        quadratic_cost=draw(st.sampled_from([0, 1 / 24576, 0.5])),
+        quadratic_cost=draw(st.sampled_from([0, 1 / 24576, 0.5, 1e9])),
     )
 
 

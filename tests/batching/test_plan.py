@@ -134,7 +134,8 @@ def test_restore_drops_fillers_and_spare_rows():
     plan = sf.plan_step([2, 9, 5], sf.Layout(20, widths=[10]), 4)
     outputs = [[[*micro.members, "spare"] for micro in rank] for rank in plan]
     assert plan.restore(outputs) == [0, 1, 2]
-    for wrong in (outputs[:3], [[]] * 4, [[[]]] * 4, [[[1, 2, 3]]] * 4):
+    not_rows = ([[each]] * 4 for each in ([], [1, 2, 3], None, torch.tensor(1.0), {"loss": 1}))
+    for wrong in (outputs[:3], [[]] * 4, [None] * 4, *not_rows):
         with pytest.raises(sf.StepfeedError, match="outputs"):
             plan.restore(wrong)
 
@@ -205,7 +206,7 @@ def test_a_huge_budget_takes_no_more_memory(packed, budget):
 def test_a_plan_shares_nothing_with_its_input_or_its_micro_batches():
     lengths = np.array([3, 2, 1])
     plan = sf.plan_step(lengths, sf.Layout(4))
-    lengths[:] = 0
+    lengths[:] = plan.targets[:] = 0
     for micro in plan[0]:
         micro.indices[:] = micro.lengths[:] = micro.weights[:] = 0
     check_plan(pickle.loads(pickle.dumps(plan)), [3, 2, 1], sf.Layout(4), 1)
@@ -220,6 +221,8 @@ def test_a_plan_shares_nothing_with_its_input_or_its_micro_batches():
         np.uint8([3, 1]),
         np.array([3, 9, 1])[::2],
         torch.tensor([3, 1]),
+        torch.tensor([3, 1], dtype=torch.bfloat16),
+        {"a": 3, "b": 1}.values(),
     ],
 )
 def test_lengths_of_any_kind(lengths):
@@ -243,6 +246,8 @@ def test_lengths_of_any_kind(lengths):
         ({"dp_size": 0}, "dp_size"),
         ({"targets": [1]}, "targets has 1 values for 2 samples"),
         ({"groups": [[1], [2]]}, "one label a sample"),
+        ({"groups": list(torch.zeros(2, 1))}, "one label a sample"),
+        ({"groups": [0, float("nan")]}, r"groups\[1\] is nan"),
         ({"loss_per": "tokens"}, "did you mean 'token'"),
     ],
 )
@@ -251,9 +256,10 @@ def test_bad_arguments(arguments, message):
         sf.plan_step(**{"lengths": [1, 2], "layout": sf.Layout(100), **arguments})
 
 
-def test_a_rank_that_the_plan_lacks():
-    with pytest.raises(sf.StepfeedError, match="ranks 0 to 1, not 2"):
-        sf.plan_step([1], sf.Layout(1), 2)[2]
+@pytest.mark.parametrize("rank", [2, -1, None])
+def test_a_rank_that_the_plan_lacks(rank):
+    with pytest.raises(sf.StepfeedError, match=f"ranks 0 to 1, not {rank}"):
+        sf.plan_step([1], sf.Layout(1), 2)[rank]
 
 
 @pytest.mark.parametrize(
@@ -271,6 +277,7 @@ def test_a_rank_that_the_plan_lacks():
         {"widths": [101]},
         {"widths": [60], "round_to": 8},
         {"quadratic_cost": float("nan")},
+        {"quadratic_cost": 1e308},
     ],
 )
 def test_bad_layouts_name_the_setting(settings):
@@ -281,5 +288,6 @@ def test_bad_layouts_name_the_setting(settings):
 def test_a_layout_is_a_frozen_value():
     layout = sf.Layout(1e3, widths=[512, 256, 512])
     assert {layout} == {sf.Layout(1000, widths=(256, 512))}
+    assert layout == sf.Layout(torch.tensor(1000), widths=torch.tensor([256, 512]))
     with pytest.raises(FrozenInstanceError):
         layout.max_tokens = 1

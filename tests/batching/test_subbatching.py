@@ -4,6 +4,7 @@ import sys
 import weakref
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from batching.plan_checks import partitions
@@ -42,6 +43,11 @@ def test_split_yields_ids_and_each_list():
         ([1, 3, 2], ["b", "d", "c"], [10, 30, 20]),
         ([0], ["a"], [0]),
     ]
+
+
+def test_costs_and_a_limit_that_come_from_tensors():
+    costs = -torch.tensor([1.0, 0.5, 1.0]).log()  # two of them are -0.0
+    assert ids_of(costs, 3 * costs.double().max()) == [[0, 2, 1]]
 
 
 def test_the_compiled_path_cuts_as_the_plain_one_does(monkeypatch):
@@ -128,6 +134,8 @@ def test_halving_gives_up_on_one_item_and_on_other_errors(kind, expected):
         (lambda items: items[:1], ["ab"], {}, "1 results for 2 items"),
         (lambda items: items * 2, ["ab"], {}, "4 results for 2 items"),
         (lambda items: None, ["ab"], {}, "not a NoneType"),
+        (lambda items: torch.tensor(0.5), ["ab"], {}, "not a float"),
+        (lambda items: pa.table({"x": items, "y": items}), ["ab"], {}, "not a Table"),
         (dict.fromkeys, ["ab"], {}, "not a dict"),
         (list, ["ab"], {"costs": [1, math.nan]}, r"costs\[1\] is nan"),
         (list, ["ab"], {"costs": [-1, 1]}, r"costs\[0\] is -1"),

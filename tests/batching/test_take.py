@@ -80,6 +80,26 @@ def test_a_packed_row():
     assert taken["cu_seq_lens_q"].dtype == np.int32
 
 
+def test_packing_leaves_no_attention_mask_and_no_empty_positions():
+    batch = {**BATCH, "real": IDS > 0, "position_ids": None}
+    taken = sf.take(batch, only_micro_batch(packed=True), mask="real")
+    assert not {"real", "attention_mask"} & taken.keys()
+    assert taken["position_ids"].tolist() == [[0, 1, 0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (torch.tensor(IDS, dtype=torch.uint8), [-100] * 4),
+        (torch.tensor([True, False]), -100),
+        (np.array(["cat", "dog"]), ""),
+    ],
+)
+def test_labels_whose_type_cannot_hold_the_ignored_label(labels, expected):
+    taken = sf.take({**BATCH, "labels": labels}, only_micro_batch(widths=[4]))
+    assert taken["labels"].tolist()[2] == expected
+
+
 def test_a_fixed_shape_has_spare_rows_and_pad_values():
     batch = {**BATCH, "labels": IDS, "reward": np.array([0.5, 2])}
     taken = sf.take(batch, only_micro_batch(widths=[4]), pad_values={"input_ids": 9})
@@ -131,6 +151,7 @@ def test_lists_are_picked_and_metadata_is_copied():
     assert (first["text"], first["uid"].tolist(), first["t"]) == (["b"], [None], 0.7)
     assert (first["meta"], first["eos"]) == ({"stops": [1, 2], "scale": 2}, [7])
     assert (meta, others["eos"]) == ({"stops": [1, 2], "scale": 2}, [7])
+    assert sf.take({**BATCH, "scales": [history]}, only_micro_batch())["scales"][0].requires_grad
 
 
 def test_a_tensordict():
@@ -182,6 +203,8 @@ def test_an_unclear_shape_is_asked_about(shape, axes, result):
         ({"attention_mask": np.ones((1, 2))}, {}, "pass the whole batch"),
         ({"attention_mask": np.ones((2, 5, 5))}, {}, r"shape \(samples, width\)"),
         ({**BATCH, "more": {"x": IDS}}, {}, "a dict of arrays"),
+        ({**BATCH, "attention_mask": (IDS > 0).tolist()}, {}, "make it an array"),
+        (BATCH, {"pad_values": 0}, "pad_values must be a dict"),
         (BATCH, {"mask": "atention_mask"}, "did you mean 'attention_mask'"),
         (BATCH, {"axes": {"input_id": "sample"}}, "did you mean 'input_ids'"),
         (BATCH, {"axes": {"input_ids": "batch seq"}}, "name the first axes"),
@@ -193,7 +216,18 @@ def test_bad_batches(batch, options, message):
         sf.take(batch, only_micro_batch(), **options)
 
 
-def test_put_back_checks_shapes():
+@pytest.mark.parametrize(
+    "output", [np.ones((2, 3)), torch.ones(2, 3, requires_grad=True).bfloat16()]
+)
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_put_back_into_another_kind_or_type(output, zeros):
+    into = sf.put_back(output, BATCH, only_micro_batch(), into=zeros((2, 5)))
+    assert into.tolist() == (IDS > 0).tolist()
+
+
+def test_put_back_checks_its_arguments():
+    with pytest.raises(sf.StepfeedError, match="cut off fractions"):
+        sf.put_back(np.ones((2, 3)), BATCH, only_micro_batch(), into=np.zeros_like(IDS))
     with pytest.raises(sf.StepfeedError, match=r"needs one that starts \(2, 3\)"):
         sf.put_back(np.ones((2, 5)), BATCH, only_micro_batch())
     with pytest.raises(sf.StepfeedError, match=r"needs \(2, 4\)"):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from batching.plan_checks import check_plan, steps
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,10 +38,20 @@ def test_eight_samples_make_the_same_two_updates_at_every_budget(budget):
 
 
 def test_the_shuffle_is_pinned_and_differs_by_epoch_and_seed():
-    options = {"mini_batch_size": 3, "shuffle": True}
-    two_epochs = rows_of([1] * 6, LAYOUT, epochs=2, **options)
-    assert two_epochs == [[1, 4, 5], [0, 2, 3], [1, 4, 5], [0, 2, 3]]
-    assert rows_of([1] * 6, LAYOUT, seed=1, **options) not in (two_epochs[:2], two_epochs[2:])
+    def first_updates(**options):
+        return rows_of([1] * 12, LAYOUT, mini_batch_size=6, shuffle=True, **options)[::2]
+
+    epochs = first_updates(epochs=3)
+    assert epochs == [[1, 4, 5, 7, 8, 9], [1, 4, 5, 7, 9, 11], [0, 2, 4, 6, 8, 9]]
+    assert first_updates(seed=1)[0] not in epochs
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, iter, lambda x: list(torch.tensor(x))])
+def test_groups_of_any_kind(kind):
+    assert rows_of([1] * 4, LAYOUT, mini_batch_size=1, groups=kind([7, 3, 7, 3])) == [
+        [0, 2],
+        [1, 3],
+    ]
 
 
 @pytest.mark.parametrize(

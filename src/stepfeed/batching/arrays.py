@@ -1,4 +1,4 @@
-"""The few operations that NumPy and torch spell differently. Neither kind is converted."""
+"""The few operations that NumPy and torch spell differently."""
 
 import sys
 from typing import Any
@@ -19,23 +19,40 @@ def is_array(value: object) -> bool:
 
 
 def to_numpy(value: Array) -> np.ndarray[Any, Any]:
-    return np.asarray(value.detach().cpu() if is_tensor(value) else value)
+    if is_tensor(value):
+        value = value.detach().cpu()
+        if value.dtype == sys.modules["torch"].bfloat16:  # NumPy lacks it
+            value = value.float()
+    return np.asarray(value)
 
 
 def beside(like: Array, values: np.ndarray[Any, Any]) -> Array:
     """Return `values` as the same kind of array as `like`, on its device, in their own dtype."""
     if not is_tensor(like):
         return values
-
     return sys.modules["torch"].as_tensor(values, device=like.device)
 
 
 def full(like: Array, shape: tuple[int, ...], fill: float) -> Array:
+    """Return an array of the kind and type of `like`, or int64 where a negative would wrap."""
     if is_tensor(like):
-        return like.new_full(shape, fill)
-    if fill < 0 and like.dtype.kind in "ub":
-        return np.full(shape, fill, np.int64)
-    return np.full(shape, fill, like.dtype) if fill else np.zeros(shape, like.dtype)
+        wraps = fill < 0 and not like.dtype.is_signed
+        return like.new_full(shape, fill, dtype=sys.modules["torch"].int64 if wraps else None)
+    if not fill or like.dtype.kind in "SU":
+        return np.zeros(shape, like.dtype)
+    return np.full(shape, fill, np.int64 if fill < 0 and like.dtype.kind in "ub" else like.dtype)
+
+
+def write(target: Array, place: Any, values: Array) -> None:
+    """Do `target[place] = values`, whatever the kind, type and device of `values`."""
+    if is_tensor(target):
+        target[place] = sys.modules["torch"].as_tensor(values).to(target)
+    else:
+        target[place] = to_numpy(values)
+
+
+def is_floating(value: Array) -> bool:
+    return bool(value.is_floating_point() if is_tensor(value) else value.dtype.kind == "f")
 
 
 def move_axes(value: Array, source: tuple[int, ...], target: tuple[int, ...]) -> Array:

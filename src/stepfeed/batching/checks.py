@@ -1,23 +1,36 @@
 """Turns arguments into plain whole numbers, or says which one is wrong."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator, ValuesView
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stepfeed._types import Ints
+from stepfeed.batching.arrays import is_tensor, to_numpy
 from stepfeed.errors import DataError, SettingError
 
 LARGEST_LENGTH = 2**40  # keeps every sum that the planner takes within 64 bits
+
+
+def unwrapped(value: Any) -> Any:
+    """Return the plain value in an array or tensor without axes, such as `lengths.max()`."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def as_number(value: Any) -> float | None:
+    """Return an int or a float of any kind as a number, and anything else as None."""
+    value = unwrapped(value)
+    return cast(float, value) if isinstance(value, Real) and not isinstance(value, bool) else None
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """Return `value` as an int. A whole float such as 1e9 will do."""
     if type(value) is int and value >= least:
         return value
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, Real) or number % 1 or number < least:
+    number = as_number(value)
+    if number is None or number % 1 or number < least:
         raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(number)
 
@@ -26,12 +39,12 @@ def as_vector(name: str, values: Any) -> np.ndarray[Any, Any]:
     """Return a list, an iterable, an array or a tensor on any device as a 1-D array."""
     if type(values) is np.ndarray and values.ndim == 1:
         return values
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-    elif isinstance(values, Iterable) and not hasattr(values, "__len__"):
+    if isinstance(values, ValuesView) or (
+        isinstance(values, Iterable) and not hasattr(values, "__len__")
+    ):
         values = list(values)
     try:
-        vector = np.asarray(values)
+        vector = to_numpy(values)
     except ValueError:
         raise DataError(f"{name} must hold one value a sample, not nested lists") from None
     if vector.ndim != 1:
@@ -72,10 +85,20 @@ def number_groups(groups: Any, samples: int) -> Ints:
     >>> number_groups(["b", "a", "b"], 3)
     array([0, 1, 0])
     """
-    labels = groups if isinstance(groups, list | tuple) else as_vector("groups", groups).tolist()
+    if isinstance(groups, list | tuple | Iterator):
+        labels = [unwrapped(label) for label in groups]  # equal tensors do not hash alike
+    else:
+        labels = as_vector("groups", groups).tolist()
     check_count("groups", len(labels), samples)
     numbers: dict[object, int] = {}
     try:
-        return np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int64)
+        numbered = [numbers.setdefault(label, len(numbers)) for label in labels]
     except TypeError:
         raise DataError("groups must hold one label a sample, such as its prompt's id") from None
+    for label, number in numbers.items():
+        if is_tensor(label) or (isinstance(label, float) and math.isnan(label)):
+            raise DataError(
+                f"groups[{numbered.index(number)}] is {label}: "
+                "groups must hold one label a sample, such as its prompt's id"
+            )
+    return np.array(numbered, np.int64)

@@ -1,17 +1,16 @@
 """What one rank can take in one forward and backward pass."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 
 import numpy as np
 
 from stepfeed._types import Floats, Ints
-from stepfeed.batching.checks import whole_number
+from stepfeed.batching.checks import as_number, whole_number
 from stepfeed.errors import SettingError
 
 UNLIMITED = 2**62
+_MOST_QUADRATIC_COST = 1e9  # keeps every cost finite, as the kernels need
 
 
 @dataclass(frozen=True)
@@ -49,11 +48,12 @@ class Layout:
         if self.packed not in (True, False):
             raise SettingError(f"packed must be True or False, not {self.packed!r}")
         object.__setattr__(self, "packed", bool(self.packed))
-        if not isinstance(self.quadratic_cost, Real) or not 0 <= self.quadratic_cost < math.inf:
+        cost = as_number(self.quadratic_cost)
+        if cost is None or not 0 <= cost <= _MOST_QUADRATIC_COST:
             raise SettingError(
-                f"quadratic_cost must be a finite number of at least 0, not {self.quadratic_cost!r}"
+                f"quadratic_cost must be a number from 0 to 1e9, not {self.quadratic_cost!r}"
             )
-        object.__setattr__(self, "quadratic_cost", float(self.quadratic_cost))
+        object.__setattr__(self, "quadratic_cost", float(cost))
         if self.round_to > self.max_tokens:
             raise SettingError(
                 f"round_to {self.round_to:,} is over max_tokens {self.max_tokens:,}, so no sample "

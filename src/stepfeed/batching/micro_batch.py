@@ -10,9 +10,9 @@ from stepfeed._types import Floats, Ints
 from stepfeed.batching.layout import Layout, aligned
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(init=False, eq=False, slots=True)
 class MicroBatch:
-    """Samples laid out in arrays of shape (rows, width).
+    """Samples laid out in arrays of shape (rows, width). Only a `Plan` makes these.
 
     A filler has no indices and no weights. It holds one short real sample, so that any model runs.
     """

@@ -1,7 +1,7 @@
 """A step's samples, laid out in micro-batches on ranks."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,13 @@ import numpy as np
 
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.assign import Assignment, assign, slots_bound
-from stepfeed.batching.checks import check_count, number_groups, whole_number, whole_numbers
+from stepfeed.batching.checks import (
+    check_count,
+    number_groups,
+    unwrapped,
+    whole_number,
+    whole_numbers,
+)
 from stepfeed.batching.layout import Layout, aligned, cost_of, most_rows, width_for
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.batching.seats import seat
@@ -56,8 +62,8 @@ class Plan:
         return f"Plan(samples={len(self.lengths)}, dp_size={self.dp_size}, slots={self.slots})"
 
     def __getitem__(self, rank: int) -> list[MicroBatch]:
-        if not 0 <= operator.index(rank) < self.dp_size:
-            raise RankError(f"this plan has ranks 0 to {self.dp_size - 1}, not {rank}")
+        if not hasattr(rank, "__index__") or not 0 <= operator.index(rank) < self.dp_size:
+            raise RankError(f"this plan has ranks 0 to {self.dp_size - 1}, not {rank!r}")
         return self._micro_batches(int(rank), int(rank) + 1)[0]
 
     def _micro_batches(self, first_rank: int, stop_rank: int) -> list[list[MicroBatch]]:
@@ -73,13 +79,15 @@ class Plan:
         ends = (edges[1:] - edges[0]).tolist()
         made, start = [], 0
         for end, rows, width in zip(ends, all_rows.tolist(), widths.tolist(), strict=True):
-            members = mine = indices[start:end]
-            sizes = lengths[start:end]
+            micro = MicroBatch()  # filled in here: a call to `__init__` would take twice as long
+            micro.indices = micro.members = indices[start:end]
+            micro.weights, micro.lengths = weights[start:end], lengths[start:end]
+            micro.rows, micro.width = rows, width
+            micro.last, micro.layout = False, layout
             if start == end:
-                members, sizes = self.indices[self._filler], self.lengths[self._filler]
-            made.append(
-                MicroBatch(mine, weights[start:end], rows, width, False, members, sizes, layout)
-            )
+                micro.members = self.indices[self._filler]
+                micro.lengths = self.lengths[self._filler]
+            made.append(micro)
             start = end
         for micro in made[slots - 1 :: slots]:
             micro.last = True
@@ -140,28 +148,40 @@ class Plan:
         >>> plan.restore([[[lengths[i] for i in micro.indices] for micro in rank] for rank in plan])
         [2, 9, 5]
         """
-        if len(outputs) != self.dp_size:
+        if _length("outputs", outputs) != self.dp_size:
             raise DataError(
                 f"outputs has {len(outputs)} entries for {self.dp_size} ranks: "
                 "pass outputs[rank][slot][row], gathered from every rank"
             )
         restored: list[Any] = [None] * len(self.lengths)
         for rank, of_rank in enumerate(outputs):
-            if len(of_rank) != self.slots:
+            if (given := _length(f"outputs[{rank}]", of_rank)) != self.slots:
                 raise DataError(
-                    f"outputs[{rank}] has {len(of_rank)} entries for {self.slots} micro-batches: "
+                    f"outputs[{rank}] has {given} entries for {self.slots} micro-batches: "
                     "give one for each, even if only None for a filler"
                 )
             for slot, (micro, output) in enumerate(zip(self[rank], of_rank, strict=True)):
-                count = len(micro.indices)
-                if count and len(output) != count and not count < len(output) == micro.rows:
+                if micro.filler:
+                    continue
+                count, given = len(micro.indices), _length(f"outputs[{rank}][{slot}]", output)
+                if given != count and not count < given == micro.rows:
                     raise DataError(
-                        f"outputs[{rank}][{slot}] has {len(output)} rows for {count} samples: "
+                        f"outputs[{rank}][{slot}] has {given} rows for {count} samples: "
                         "give one row a sample (put_back unpacks a packed output)"
                     )
                 for row, position in enumerate(self.indices.searchsorted(micro.indices).tolist()):
                     restored[position] = output[row]
         return restored
+
+
+def _length(name: str, value: Any) -> int:
+    by_name = isinstance(value, Mapping) and not hasattr(value, "batch_size")  # not a TensorDict
+    if isinstance(unwrapped(value), Sized) and not by_name:
+        return len(value)
+    raise DataError(
+        f"{name} must be a list or an array, not a single {type(value).__name__}: "
+        "pass outputs[rank][slot][row], with a row for each sample"
+    )
 
 
 class RankError(SettingError, IndexError):
@@ -217,7 +237,7 @@ def checked_samples(lengths: Any, targets: Any, layout: Layout) -> tuple[Ints, I
             f"{fix}, or shorten the sample"
         )
     if targets is None:
-        return lengths, lengths
+        return lengths, lengths.copy()
     targets = whole_numbers("targets", targets)
     check_count("targets", len(targets), len(lengths))
     return lengths, targets

@@ -47,23 +47,20 @@ def take(
     array([[7, 8, 0],
            [4, 5, 6]])
     """
-    axes, pad_values = axes or {}, pad_values or {}
     fields = _fields(batch)
-    for setting, names in (("axes", axes), ("pad_values", pad_values)):
-        for name in names.keys() - fields.keys():
-            advice = suggest(name, map(str, fields))
-            raise SettingError(f"{setting} names {name!r}, which the batch lacks: {advice}")
+    axes, pads = _by_field("axes", axes, fields), _by_field("pad_values", pad_values, fields)
     tokens = TokenMap(fields, micro, mask, axes)
+    packed = micro.packed and tokens.width is not None
+    masks = (mask, "attention_mask") if packed else ()  # with one, samples attend to each other
     taken = {
-        name: _take_field(name, value, tokens, axes.get(name), pad_values.get(name))
+        name: _take_field(name, value, tokens, axes.get(name), pads.get(name))
         for name, value in fields.items()
-        if not (micro.packed and name == mask and arrays.is_array(value))
+        if name not in masks
     }
-    if micro.packed and tokens.width is not None:
-        if "position_ids" in taken:
-            _check_that_positions_restart(taken["position_ids"], micro)
+    if packed:
+        _check_that_positions_restart(taken.get("position_ids"), micro)
         for name, value in attention_arguments(micro.boundaries).items():
-            if name != "position_ids" or name not in taken:
+            if name != "position_ids" or taken.get(name) is None:
                 taken[name] = arrays.beside(tokens.like, value) if arrays.is_array(value) else value
     return taken
 
@@ -84,7 +81,8 @@ def put_back(
     Args:
         output: of shape (`micro.rows`, `micro.width`, ...), or one shorter, as log-probabilities
             are. The result is then one shorter than the batch.
-        into: an array for the whole batch. If given, its rows are written, and it is returned.
+        into: an array for the whole batch. If given, its rows are written in its own type and on
+            its own device, and it is returned.
         mask: as given to `take`, like `axes`.
 
     >>> from stepfeed import Layout, plan_step
@@ -94,7 +92,8 @@ def put_back(
     array([[0, 1, 2, 0],
            [3, 4, 5, 0]])
     """
-    tokens = TokenMap(_fields(batch), micro, mask, axes or {})
+    fields = _fields(batch)
+    tokens = TokenMap(fields, micro, mask, _by_field("axes", axes, fields))
     if tokens.width is None:
         raise DataError(f"the batch has no array {mask!r} to say where its tokens are: pass mask=")
     shape = tuple(getattr(output, "shape", ()))
@@ -111,9 +110,11 @@ def put_back(
     if into is None:
         return padded[:count]
     wanted = (tokens.samples, *padded.shape[1:])
-    if tuple(into.shape) != wanted:
-        raise DataError(f"into has shape {tuple(into.shape)}, but this output needs {wanted}")
-    into[micro.indices] = padded[:count]
+    if (found := tuple(getattr(into, "shape", ()))) != wanted:
+        raise DataError(f"into has shape {found}, but this output needs {wanted}")
+    if arrays.is_floating(output) and not arrays.is_floating(into):
+        raise DataError(f"into is {into.dtype}, which would cut off fractions: make it floats")
+    arrays.write(into, micro.indices, padded[:count])
     return into
 
 
@@ -127,6 +128,17 @@ def _fields(batch: Mapping[str, Any]) -> dict[str, Any]:
         if arrays.is_tensor(value) and value.is_nested:
             raise DataError(f"field {name!r} is a nested tensor: pad it, or make it a list")
     return fields
+
+
+def _by_field(setting: str, given: Any, fields: dict[str, Any]) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise SettingError(f"{setting} must be a dict with fields' names for keys, not {given!r}")
+    for name in given.keys() - fields.keys():
+        advice = suggest(name, map(str, fields))
+        raise SettingError(f"{setting} names {name!r}, which the batch lacks: {advice}")
+    return given
 
 
 def _take_field(
@@ -175,7 +187,7 @@ def _take_rows(value: Array, axis: int, micro: MicroBatch, pad: float) -> Array:
     taken = arrays.move_axes(value, (axis,), (0,))[micro.members]
     if micro.rows > len(taken) > 0:  # a fixed shape has spare rows
         picked, taken = taken, arrays.full(value, (micro.rows, *taken.shape[1:]), pad)
-        taken[: len(picked)] = picked
+        arrays.write(taken, slice(len(picked)), picked)
     return arrays.contiguous(arrays.move_axes(taken, (0,), (axis,)))
 
 
@@ -188,7 +200,7 @@ def _take_tokens(name: str, value: Array, axes: Axes, tokens: TokenMap, pad: flo
         positions = attention_arguments(micro.boundaries)["position_ids"]
         taken[...] = arrays.beside(value, positions.reshape(1, -1, *[1] * (value.ndim - 2)))
     members, columns, place = tokens.moves(shorter)
-    taken[place] = value[micro.members[members], columns]
+    arrays.write(taken, place, value[micro.members[members], columns])
     if micro.packed and name == "labels" and not shorter:  # no sample predicts the next one
         taken[0, _first_tokens(micro)] = pad
     return arrays.contiguous(arrays.move_axes(taken, (0, 1), both))
@@ -214,4 +226,6 @@ def _copied(value: Any) -> Any:
         return value.clone()  # `deepcopy` refuses a tensor with a history
     if type(value) is dict:
         return {key: _copied(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
     return copy.deepcopy(value)

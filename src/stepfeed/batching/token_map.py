@@ -35,6 +35,8 @@ class TokenMap:
             )
         if self.width is None:
             return
+        if isinstance(fields.get(mask), list | tuple):
+            raise DataError(f"{mask!r} is a list beside padded arrays: make it an array too")
         if arrays.is_array(fields.get(mask)):
             real = arrays.to_numpy(fields[mask][micro.members] != 0)
         else:
