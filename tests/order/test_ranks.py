@@ -108,3 +108,17 @@ def test_doubtful_ranks_are_refused(environment, given, message, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(sf.StepfeedError, match=message):
         next(iter(sf.Feed(recipe(samples_per_step=4), **given)))
+
+
+def test_integers_of_another_size_are_not_tokens():
+    class Boards:
+        fingerprint, sizes = "boards", np.ones(4, int)
+
+        def __len__(self):
+            return 4
+
+        def read(self, rows):
+            return [np.zeros(9, int) for _ in rows]
+
+    (step,) = sf.Feed(sf.Recipe(sources={"a": Boards()}, samples_per_step=4), collate=list)
+    assert (step.targets, step.batches[0].scale) == (4, 0.25)

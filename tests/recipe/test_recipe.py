@@ -92,6 +92,7 @@ def test_a_folder_with_brackets_is_no_glob(tmp_path):
             "line 6: lr.warmup",
         ),
         (SMALL + "    weight: {type: cosine, start_lr: 1, stop_lr: 0}", "line 5: .*give `steps`"),
+        (SMALL + "  b: ''", "line 5: sources.b.data: is empty"),
         (SMALL + "format: 2", "line 5: format: .*upgrade stepfeed"),
         (SMALL + "  a: b.jsonl", "line 5: not valid YAML: found duplicate key"),
         (SMALL + "  b: *.jsonl", "line 5: .*in quotes"),

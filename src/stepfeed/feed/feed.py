@@ -61,7 +61,7 @@ class Feed:
         self._layout = layout = layout or Layout(_NO_BUDGET)
         self._order = order = Order(recipe)
         check_layout(order, layout)
-        self._reader = reader_of(order, layout, collate)
+        self._reader = reader_of(order, collate)
         self._workers: Workers | None = None
         self._length: int | None = None
         self._closed = Event()

@@ -49,9 +49,7 @@ def check_layout(order: Order, layout: Layout) -> None:
         source.check_fit(*_length_limit(layout))
 
 
-def reader_of(
-    order: Order, layout: Layout, collate: Collate | Mapping[str, Collate | None] | None
-) -> Reader:
+def reader_of(order: Order, collate: Collate | Mapping[str, Collate | None] | None) -> Reader:
     first, *others = collates_by_source(order.names, collate)
     if order.recipe.blend.per == "sample" and any(other != first for other in others):
         raise SettingError(
@@ -60,7 +58,7 @@ def reader_of(
         )
     stores = [source.store for source in order.sources]
     sizes = [None if each.sizes.are_the_stores else each.sizes for each in order.sources]
-    return Reader(order.names, stores, layout, collate, order.recipe.seed, sizes)
+    return Reader(order.names, stores, collate, order.recipe.seed, sizes)
 
 
 def lay_out(order: Order, cut: Cut, layout: Layout, dp_size: int) -> Plan:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from stepfeed._samples import Samples
-from stepfeed.batching.layout import Layout
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
 from stepfeed.collate.default import collate_default
@@ -27,7 +26,6 @@ class Reader:
         self,
         names: Sequence[str],
         stores: Sequence[Store],
-        layout: Layout,
         collate: Collate | Mapping[str, Collate | None] | None,
         seed: int,
         sizes: Sequence[Column | None] | None = None,

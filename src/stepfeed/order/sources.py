@@ -14,6 +14,7 @@ from stepfeed.indexing.settings import IndexSettings
 from stepfeed.order.sizes import Sizes
 from stepfeed.order.targets import Targets
 from stepfeed.recipe.model import Recipe
+from stepfeed.stores.checked import describe_row
 from stepfeed.stores.protocol import Grows, HasEpisodes, HasLosses, HasOrigins, RowList
 
 BUILT_IN_MEASURES = ("tokens", "targets", "samples")
@@ -31,8 +32,8 @@ class OpenSource:
         self.policy = OversizePolicy(recipe.max_length, recipe.oversize)
         self.settings = _index_settings(recipe, name, verify)
         self.store = store = open_store(spec.data, self.settings, executor)
-        self.targets = Targets(name, store)
         self.sizes = Sizes(store, self.settings)
+        self.targets = Targets(name, store, self.sizes)
         # Checking a protocol is slow, so each is checked once.
         self._growing = store if isinstance(store, Grows) else None
         self._episodes = store if isinstance(store, HasEpisodes) else None
@@ -102,13 +103,12 @@ class OpenSource:
 
     def too_long(self, row: int, size: int, setting: str, limit: int) -> DataError:
         """Return the error for a sample that is over a limit."""
-        origin = self.origin(row)
         fix = "set oversize to split, truncate or skip"
         if setting != "max_length":
             fix = f"set max_length to {limit:,} or less and oversize to split, truncate or skip"
         return DataError(
-            f"source {self.name!r}, row {row}{f' ({origin})' if origin else ''} has {size:,} "
-            f"tokens, over {setting} {limit:,}: raise it, or {fix}"
+            f"{describe_row(self.store, self.name, row)} has {size:,} tokens, over {setting} "
+            f"{limit:,}: raise it, or {fix}"
         )
 
     def check_fit(self, setting: str, limit: int) -> None:

@@ -96,7 +96,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Make the paths in `settings` independent of the working folder."""
 
     def anchor(path: Any) -> Any:
-        if not isinstance(path, str) or "://" in path:
+        if not isinstance(path, str) or not path or "://" in path:
             return path
         return str(folder / _from_home(path))
 

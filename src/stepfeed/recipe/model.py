@@ -108,7 +108,8 @@ class Blend(Settings):
 
 
 def _as_source(value: Any) -> Any:
-    return value if isinstance(value, Source | Mapping) else {"data": value}
+    has_keys = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+    return value if has_keys or isinstance(value, Source) else {"data": value}
 
 
 class Recipe(Settings):

@@ -73,6 +73,8 @@ def _scheduled_count(value: Any) -> Any:
 
 
 def _data(value: Any) -> Any:
+    if isinstance(value, str) and not value:
+        raise ValueError("is empty: name a file, a folder or a glob")
     indexable = hasattr(value, "__getitem__") or hasattr(value, "read")
     if is_path(value) or (indexable and hasattr(value, "__len__")):
         return value

@@ -26,7 +26,7 @@ def describe_step(
     """Return step `index` of the run that goes on from `place`, as plain JSON."""
     cut = _find_step(order, place, index)
     decode = _Decoder(order)
-    examples = reader_of(order, layout or Layout(ENDLESS), None).examples(cut.samples)
+    examples = reader_of(order, None).examples(cut.samples)
     samples = [
         sample._asdict()
         | {"size": sample.stop - sample.start, "origin": order.sources[source].origin(sample.row)}
