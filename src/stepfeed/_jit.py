@@ -1,7 +1,10 @@
 """How hot loops are compiled: cached on disk, without the GIL, and never in silence."""
 
 import logging
+import zlib
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,6 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compile `function` at its first call. The plain function stays at `.py_func`."""
+    # Numba's cache looks at the kernel's own file alone, and would outlast a change to a helper.
+    function.__qualname__ += f"_{_checksum_of(Path(function.__code__.co_filename).parent)}"
     try:
         return cast(Function, numba.njit(cache=True, nogil=True)(function))
     except RuntimeError:  # neither the install nor the home folder can be written
@@ -28,6 +33,11 @@ def kernel_helper(function: Function) -> Function:
 
 
 kernel_helper(random_word)  # from here, since `_random` must not import Numba
+
+
+@cache
+def _checksum_of(folder: Path) -> str:
+    return f"{zlib.crc32(b''.join(map(Path.read_bytes, sorted(folder.glob('*.py'))))):08x}"
 
 
 class _CompileNotice(event.Listener):
