@@ -66,10 +66,14 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def test_a_git_url_installs_what_is_committed(tmp_path):
-    package = install(tmp_path / "env", f"git+{ROOT.as_uri()}")
-    committed = run("git", "ls-tree", "-r", "--name-only", "HEAD", ".", cwd=ROOT / "src/stepfeed")
-    assert files_of(package) == set(map(Path, committed.stdout.split()))
+def test_a_git_url_installs_the_whole_package(tmp_path):
+    run("git", "init", repository := tmp_path / "repository")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    git += [f"--git-dir={repository}/.git", f"--work-tree={ROOT}"]
+    run(*git, "add", ".", cwd=ROOT)
+    run(*git, "commit", "--message", "The working tree", cwd=ROOT)
+    package = install(tmp_path / "env", f"git+{repository.as_uri()}")
+    assert files_of(package) == files_of(ROOT / "src/stepfeed")
     assert "stepfeed" in run(tmp_path / "env/bin/stepfeed", "--version").stdout
 
 
