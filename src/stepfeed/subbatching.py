@@ -5,12 +5,12 @@ A drop-in for the module of this name in the Berkeley Neural Parser.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
+from stepfeed._progress import progress_bar
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.checks import as_number, as_vector, unwrapped
 from stepfeed.batching.runs import cheapest_cuts, compiled_cheapest_cuts
@@ -82,7 +82,7 @@ class Mapper:
         waiting = _sub_batches(costs, max_cost)[::-1]
         results: list[Any] = [None] * len(costs)
         too_costly = math.inf
-        with _progress_bar(self.progress, len(costs)) as advance:
+        with progress_bar("items", len(costs), shown=self.progress) as advance:
             while waiting:
                 ids = waiting.pop()
                 cost = len(ids) * costs[ids[-1]]
@@ -168,17 +168,3 @@ def _is_out_of_memory(error: Exception) -> bool:
         return True
     message = str(error).lower()
     return isinstance(error, RuntimeError) and any(words in message for words in _OUT_OF_MEMORY)
-
-
-@contextmanager
-def _progress_bar(shown: bool, total: int) -> Iterator[Callable[[int], None]]:
-    if not shown:
-        yield lambda done: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("items", total=total)
-        yield lambda done: bar.advance(task, done)

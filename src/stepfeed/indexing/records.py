@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
+from stepfeed.collate.tokens import IGNORED
 from stepfeed.indexing.formats import blocks
 from stepfeed.indexing.shapes import (
     LIST_FIELDS,
@@ -23,8 +24,6 @@ from stepfeed.indexing.shapes import (
     table_records,
 )
 from stepfeed.indexing.tokenizer import Tokenizer
-
-IGNORED = -100
 
 _Row = tuple[NDArray[Any], NDArray[Any] | None]  # ids, and labels unless they are the ids
 

@@ -14,12 +14,12 @@ import pyarrow as pa
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
 from stepfeed.indexing.cache import digest
+from stepfeed.indexing.formats.columnar import END_OF_STREAM
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.tables import cached_if_large
 from stepfeed.stores.mapped import map_file
 from stepfeed.stores.read_ahead import in_order
 
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # Features whose stored form means nothing until the library decodes it.
 _ENCODED_FEATURES = ("Audio", "Image", "Json", "Nifti", "Pdf", "Video")
 
@@ -69,7 +69,7 @@ def _map(folder: Path, settings: IndexSettings) -> Dataset:
     files = [map_file(path) for path in paths]
     for path, file in zip(paths, files, strict=True):
         # A stream that is cut between two batches would be read without complaint.
-        if file[-len(_END_OF_STREAM) :].to_pybytes() != _END_OF_STREAM:
+        if file[-len(END_OF_STREAM) :].to_pybytes() != END_OF_STREAM:
             raise ValueError(f"{path.name} is cut short")
     parts = [pa.ipc.open_stream(file).read_all() for file in files]
     table = pa.concat_tables(parts) if parts else pa.table({})

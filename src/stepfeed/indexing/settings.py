@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+BUILT_IN_MEASURES = ("tokens", "targets", "samples")  # any other `Blend.by` is a column
+
 
 @dataclass(frozen=True)
 class IndexSettings:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stepfeed.errors import DataError, SettingError
-from stepfeed.indexing.settings import IndexSettings
+from stepfeed.indexing.settings import BUILT_IN_MEASURES, IndexSettings
 
 Kind = Literal["text", "tokens", "chat", "pair", "record"]
 
@@ -19,7 +19,6 @@ PER_TOKEN_FIELDS = ("labels", "attention_mask", "loss_mask", "completion_mask", 
 LIST_FIELDS = ("input_ids", "messages", "tools", *PER_TOKEN_FIELDS)
 
 _USUAL_FIELDS = (("text",), ("input_ids",), ("messages",), ("prompt", "completion"))
-_BUILT_IN_MEASURES = ("tokens", "targets", "samples")
 _KINDS_BY_NAME: dict[str, Kind] = {"input_ids": "tokens", "messages": "chat"}
 
 
@@ -84,7 +83,7 @@ def check_columns(records: Any, names: Sequence[str]) -> None:
         if not _values(first := _first(records), (name,)):
             fields = next((record for record in first if isinstance(record, Mapping)), {})
             fix = "name one of them as `sizes`, or as the blend's `by`"
-            if near := get_close_matches(name.lower(), _BUILT_IN_MEASURES, n=1):
+            if near := get_close_matches(name.lower(), BUILT_IN_MEASURES, n=1):
                 fix += f"; for `by`, did you mean the built-in {near[0]!r}?"
             raise BadRecordError(f"{lacks(repr(name), fields)}: {fix}")
 

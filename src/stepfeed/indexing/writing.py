@@ -16,9 +16,10 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic_core import to_json
 
 from stepfeed._types import Floats, Ints
+from stepfeed.collate.tokens import IGNORED
 from stepfeed.errors import DataError
 from stepfeed.indexing.formats.columnar import serialize
-from stepfeed.indexing.records import IGNORED, Encoded
+from stepfeed.indexing.records import Encoded
 from stepfeed.stores import shard_format as names
 
 _INTEGERS = tuple(map(np.dtype, ("u1", "u2", "i4", "i8")))  # each holds all of the one before

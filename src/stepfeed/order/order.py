@@ -53,6 +53,7 @@ class Order:
             scale=choose_scale(recipe.blend.by, self.measures),
         )
         self._mixer: Mixer | None = None
+        self._explained_end: int | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_mixer": None}
@@ -140,7 +141,8 @@ class Order:
                 f"the data runs out after {place.step:,} steps, but steps is {self.recipe.steps:,}"
                 f"{why}: lower steps or leave it out, or give a source more epochs or windows"
             )
-        if paused:
+        if paused and place.step != self._explained_end:  # `len` and prefetch come here too
+            self._explained_end = place.step
             logging.getLogger("stepfeed").warning(
                 f"stepfeed: the run ends at step {place.step:,}{why}"
             )

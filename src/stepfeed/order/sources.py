@@ -10,14 +10,13 @@ from stepfeed.errors import DataError, SettingError
 from stepfeed.indexing.cache import default_cache, digest
 from stepfeed.indexing.opening import open_store
 from stepfeed.indexing.pieces import OversizePolicy, Pieces, surveyed
-from stepfeed.indexing.settings import IndexSettings
+from stepfeed.indexing.settings import BUILT_IN_MEASURES, IndexSettings
 from stepfeed.order.sizes import Sizes
 from stepfeed.order.targets import Targets
 from stepfeed.recipe.model import Recipe
 from stepfeed.stores.checked import describe_row
 from stepfeed.stores.protocol import Grows, HasEpisodes, HasLosses, HasOrigins, RowList
 
-BUILT_IN_MEASURES = ("tokens", "targets", "samples")
 # What each policy is called once it has been applied.
 _APPLIED = {"split": "split", "truncate": "truncated", "skip": "skipped"}
 

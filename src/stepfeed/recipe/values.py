@@ -118,7 +118,7 @@ def _sizes(value: Any) -> Any:
 
 
 def _tokenizer(value: Any) -> Any:
-    if is_path(value) or hasattr(value, "encode"):
+    if value != "" and (is_path(value) or hasattr(value, "encode")):
         return value
     raise ValueError(
         f"must be 'bytes', a hub name, a path or a tokenizer, not {reprlib.repr(value)}"

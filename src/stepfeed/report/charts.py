@@ -79,7 +79,7 @@ class Charts:
         histograms = self._replay.histograms
         used = np.flatnonzero(histograms.any(axis=0))
         first, stop = used[0], used[-1] + 1
-        edges = 2 ** (np.arange(first, stop + 1) / BINS_PER_OCTAVE)
+        edges = 2 ** (np.arange(first - 1, stop) / BINS_PER_OCTAVE)
         figure, axes = _chart("tokens in a sample")
         for source, colour in self.colours.items():
             parts = histograms[source, first:stop] / max(histograms[source].sum(), 1)

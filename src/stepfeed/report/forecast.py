@@ -16,8 +16,7 @@ from stepfeed.recipe.model import Recipe
 from stepfeed.report import figures
 from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
 from stepfeed.report.regrets import regrets
-from stepfeed.report.replay import Replay
-from stepfeed.report.terminal import progress_bar
+from stepfeed.report.replay import Replay, replay_bar
 
 ENDLESS_HORIZON = 10_000  # steps
 
@@ -72,8 +71,8 @@ def forecast(
     lr = outlook.learning_rate(order, order.start)
     stop = horizon(order, steps)
     replay = Replay(order, layout, dp_size)
-    with progress_bar("Replaying steps", None if stop == ENDLESS else stop) as report:
-        replay.run(stop, report)
+    with replay_bar(0, stop) as advance:
+        replay.run(stop, advance)
 
     place = replay.place
     sources = {

@@ -15,9 +15,8 @@ from stepfeed.indexing.tokenizer import load_tokenizer
 from stepfeed.order.order import Order
 from stepfeed.order.outlook import learning_rate, rate_at
 from stepfeed.order.place import Cut, Place
-from stepfeed.order.stretches import ENDLESS
 from stepfeed.order.windows import NotReadyError
-from stepfeed.report.terminal import progress_bar
+from stepfeed.report.replay import replay_bar
 
 
 def describe_step(
@@ -89,9 +88,9 @@ def _find_step(order: Order, place: Place, index: int) -> Cut:
 
 
 def _replay(order: Order, place: Place, stop: int) -> Iterator[Cut]:
-    with progress_bar("Replaying steps", None if stop == ENDLESS else stop) as report:
+    with replay_bar(place.step, stop) as advance:
         for cut in order.replay(place, stop):
-            report(cut.after.step)
+            advance(len(cut.ends))
             yield cut
 
 

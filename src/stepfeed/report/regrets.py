@@ -54,7 +54,7 @@ def _of_source(source: SourceFigures, epoch_tokens: int, steps: int) -> Iterator
     if source.ends_at is not None and source.ends_at + 1 < _EARLY * steps:
         yield (
             f"ends early, at step {source.ends_at:,} of {steps:,}, and the mix changes there: "
-            "give it more epochs, or less weight"
+            "give it more data, or less weight"
         )
     dropped = source.dropped_tokens / max(source.dropped_tokens + epoch_tokens, 1)
     if dropped > _MUCH_DROPPED:

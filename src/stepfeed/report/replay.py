@@ -1,11 +1,14 @@
 """Going through a run's sizes in bounded memory, and keeping what a forecast needs."""
 
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from stepfeed._progress import progress_bar
 from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.batching.layout import Layout
@@ -13,11 +16,11 @@ from stepfeed.batching.plan import Plan
 from stepfeed.feed.maker import lay_out
 from stepfeed.order.order import Order, RanOutError
 from stepfeed.order.place import MEASURE, Cut
-from stepfeed.order.stretches import WindowDraw
+from stepfeed.order.stretches import ENDLESS, WindowDraw
 from stepfeed.order.windows import NotReadyError
 from stepfeed.report.static import static_plan
 
-BINS_PER_OCTAVE = 3
+BINS_PER_OCTAVE = 3  # bin k holds the sizes up to 2 ^ (k / 3)
 _BINS = 64 * BINS_PER_OCTAVE
 _MOST_MARKS = 1000
 # Past this many samples, only a fiftieth are laid out: planning costs far more than ordering.
@@ -43,6 +46,15 @@ class Example(NamedTuple):
     static: Plan
 
 
+def replay_bar(first: int, stop: int) -> AbstractContextManager[Callable[[int], None]]:
+    """Show the steps that have been replayed, if a person is watching."""
+    total, shown = (
+        None if stop == ENDLESS else stop - first,
+        bool(sys.stderr and sys.stderr.isatty()),
+    )
+    return progress_bar("replaying steps", total, shown=shown, transient=True)
+
+
 class Replay:
     def __init__(self, order: Order, layout: Layout | None, dp_size: int) -> None:
         count = len(order.names)
@@ -64,8 +76,8 @@ class Replay:
         self._longest = max(source.longest or 0 for source in order.sources)
         self._samples = self._laid_out = 0
 
-    def run(self, stop: int, report: Callable[[int], None]) -> None:
-        """Replay the steps before `stop`, and report the steps done as it goes."""
+    def run(self, stop: int, advance: Callable[[int], None]) -> None:
+        """Replay the steps before `stop`, and tell `advance` of them as it goes."""
         spacing = 1
         try:
             while (begin := self.place.step) < stop:
@@ -79,7 +91,7 @@ class Replay:
                     return
                 if len(self.marks) > _MOST_MARKS:
                     spacing, self.marks = 2 * spacing, self.marks[::2]
-                report(self.place.step)
+                advance(self.place.step - begin)
             self.is_cut_short = not self.order.is_over(self.place)
         except RanOutError as error:
             self.ran_out = error
@@ -104,7 +116,7 @@ class Replay:
         counts, sizes = np.diff(cut.ends, prepend=0), cut.samples.sizes
         self.last_steps[sources] = steps.repeat(counts)
         self.tokens_before_last = cut.after.tokens - int(sizes[-counts[-1] :].sum())
-        bins = (np.log2(np.maximum(sizes - 0.5, 1)) * BINS_PER_OCTAVE).astype(np.int64)
+        bins = np.ceil(np.log2(np.maximum(sizes, 1)) * BINS_PER_OCTAVE).astype(np.int64)
         np.add.at(self.histograms.reshape(-1), sources * _BINS + bins, 1)
         for window in cut.windows:
             source = self.order.names.index(window.source.name)

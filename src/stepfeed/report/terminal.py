@@ -1,14 +1,12 @@
 """Writing to a terminal, where users' text must stay text."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO
 
 from rich import box
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -56,18 +54,3 @@ def print_grid(out: Console, grid: Grid) -> None:
     with out.capture() as drawn:
         out.print(table)
     out.file.writelines(f"{line.rstrip()}\n" for line in drawn.get().splitlines())
-
-
-@contextmanager
-def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Show a bar while the block runs, if a person is watching. Yields what sets its count."""
-    with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task(title, total=total)
-        yield lambda done: bar.update(task, completed=done)

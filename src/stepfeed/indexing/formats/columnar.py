@@ -16,7 +16,7 @@ from stepfeed.indexing.formats.blocks import Batch, Block, held_block, where
 Chooser = Callable[[Sequence[str]], list[str]]
 
 _FEW_ROW_GROUPS = 16
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def parquet_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
@@ -60,7 +60,7 @@ def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
     with _explained(path, "Arrow"), pa.memory_map(str(path)) as source:
         is_file = source.read(6) == b"ARROW1"
         source.seek(0)
-        if not is_file and source.read_at(8, max(source.size() - 8, 0)) != _END_OF_STREAM:
+        if not is_file and source.read_at(8, max(source.size() - 8, 0)) != END_OF_STREAM:
             raise OSError("it is cut short")
         if is_file:
             file = pa.ipc.open_file(source)
