@@ -57,10 +57,7 @@ class Mixer:
         if self._per_step:
             self._draw_from_one_source(work)
         else:
-            while self._weights.any() and not self._draw(
-                self._credits, self._weights, self._rule, work
-            ):
-                self._weigh()
+            self._draw_from_all(work)
         if not work.cutter[DRAWN]:
             return None
 
@@ -120,6 +117,12 @@ class Mixer:
             if window.stop > last.stop:
                 work.windows.append(window)
 
+    def _draw_from_all(self, work: "_Work") -> None:
+        while self._weights.any():
+            if self._draw(self._credits, self._weights, self._rule, work):
+                return
+            self._weigh()
+
     def _draw_from_one_source(self, work: "_Work") -> None:
         given = self._queues.table[:, GIVEN_MEASURE]
         while self._weights.any() and not work.cutter[DRAWN]:
@@ -145,9 +148,8 @@ class Mixer:
             count = 256 if self._counts_tokens else size
             table = table_of(stretch, source, position, count)
             while self._counts_tokens:
-                fit = int(
-                    np.cumsum(table[:, STOP] - table[:, START]).searchsorted(size, side="right")
-                )
+                tokens = np.cumsum(table[:, STOP] - table[:, START])
+                fit = int(tokens.searchsorted(size, side="right"))
                 if fit < count:
                     table = table[: max(fit, 1)]
                     break

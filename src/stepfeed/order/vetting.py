@@ -127,16 +127,10 @@ def _warn_of_repeats(order: Order, place: Place) -> None:
     if steering.scheduled or isinstance(steering.size, Schedule):
         return
     samples, tokens = np.array([(survey.pieces, survey.tokens) for survey in known], np.float64).T
-    epochs = (
-        steering.fixed_weights
-        / steering.fixed_weights.max()
-        / (tokens if by == "tokens" else samples)
-    )
-    epochs *= (
-        steering.size
-        * (steps - place.step)
-        / (epochs @ (tokens if steering.counts_tokens else samples))
-    )
+    measures = tokens if by == "tokens" else samples
+    paces = steering.fixed_weights / steering.fixed_weights.max() / measures  # in epochs
+    left = float(steering.size) * (steps - place.step)
+    epochs = paces * left / (paces @ (tokens if steering.counts_tokens else samples))
     epochs += place.given[:, SAMPLES] / samples
     repeated = [
         f"{source.name!r} about {count:,.0f} times"
