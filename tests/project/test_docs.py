@@ -1,7 +1,7 @@
 """Each page's code runs, from top to bottom, in an empty folder.
 
-That is: `python` blocks, `$ ` lines of `console` blocks, and set-up hidden in `<!-- python -->`.
-A `yaml` block that starts with a file's name is saved under it.
+That is: `python` blocks, and the `$ ` lines of `console` blocks. Before them, set-up hidden in
+`<!-- python -->` runs, and each `yaml` block that starts with a file's name is saved under it.
 """
 
 import os
@@ -16,20 +16,20 @@ import stepfeed as sf
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(?:```|<!-- )(python|yaml|console)\n(.*?)^(?:```|-->)", re.M | re.S)
+BLOCK = re.compile(r"^(```|<!-- )(python|yaml|console)\n(.*?)^(?:```|-->)", re.M | re.S)
 
 
 def script_of(page):
-    lines = []
-    for kind, text in BLOCK.findall(page.read_text()):
+    set_up, lines = [], []
+    for fence, kind, text in BLOCK.findall(page.read_text()):
         if kind == "python":
-            lines.append(text)
+            (lines if fence == "```" else set_up).append(text)
         elif kind == "yaml" and (name := re.match(r"# ([\w.]+\.yaml)", text)):
-            lines.append(f"__import__('pathlib').Path({name[1]!r}).write_text({text!r})")
+            set_up.append(f"__import__('pathlib').Path({name[1]!r}).write_text({text!r})")
         elif kind == "console":
             commands = re.findall(r"^\$ (.*)", text, re.M)
             lines += [f"__import__('subprocess').check_call({c!r}, shell=True)" for c in commands]
-    return "\n".join(lines)
+    return "\n".join(set_up + lines)
 
 
 @pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
