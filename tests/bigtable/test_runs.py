@@ -1,3 +1,4 @@
+import os
 import signal
 import time
 from collections import Counter
@@ -115,6 +116,7 @@ def test_a_frozen_emulator_is_a_clear_error_and_the_last_state_resumes(workers):
     with Emulator() as emulator:
         expected, feed = started_run(workers)
         emulator.process.send_signal(signal.SIGSTOP)
+        os.waitpid(emulator.process.pid, os.WUNTRACED)  # its threads may answer until all stop
         expect_outage(feed)
         emulator.process.send_signal(signal.SIGCONT)
         assert resumed(feed) == expected[2:]
@@ -126,6 +128,7 @@ def test_a_dead_emulator_is_a_clear_error_and_the_last_state_resumes_on_a_restor
         with MinigoTable(TABLE) as table:
             backup = table.dump()
         emulator.process.kill()
+        emulator.process.wait()
         expect_outage(feed)
     with Emulator():
         open_bigtable(TABLE, create=True)
