@@ -69,6 +69,7 @@ def index(
     """Tokenize what is new in a recipe's sources, and check the rest."""
     from stepfeed.indexing.dask import dask_executor
     from stepfeed.order.sources import open_sources
+    from stepfeed.report.tables import losses_text
 
     loaded = stepfeed.Recipe.load(recipe)
     with dask_executor(dask) if dask else nullcontext() as executor:
@@ -77,9 +78,7 @@ def index(
     for source in sources:
         survey = source.pieces and source.pieces.survey
         counts = [f"{survey.pieces:,}", f"{survey.tokens:,}"] if survey else ["growing"] * 2
-        losses = source.losses(source.pieces).items()
-        lost = ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in losses if count)
-        rows.append([source.name, *counts, lost or "-"])
+        rows.append([source.name, *counts, losses_text(source.losses(source.pieces)) or "-"])
     print_grid(console(), Grid(["source", "samples", "tokens", "rows"], rows, words=(0, 3)))
 
 

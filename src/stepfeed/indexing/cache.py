@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepfeed.stores.drafts import draft_in
+
 _FORMAT = 1
 
 
@@ -61,12 +63,5 @@ def _load(path: Path) -> NDArray[Any] | None:
 
 
 def _save(path: Path, array: NDArray[Any]) -> None:
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            np.save(file, array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with draft_in(path.parent, lambda file: np.save(file, array, allow_pickle=False)) as draft:
+        draft.replace(path)

@@ -2,13 +2,13 @@
 
 import json
 import os
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from stepfeed.errors import StateError, StoreError
 from stepfeed.indexing.cache import digest
+from stepfeed.stores.drafts import draft_in
 
 _FORMAT = 1
 
@@ -43,23 +43,19 @@ class Journal:
 
     def propose(self, window: int, end: int) -> None:
         """Record where a window ends, unless another process has."""
-        draft = self._folder / f".{uuid.uuid4().hex}.partial"
+        entry = json.dumps({"format": _FORMAT, "store": self._store, "end": end}).encode()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with draft.open("w") as file:
-                json.dump({"format": _FORMAT, "store": self._store, "end": end}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            with suppress(FileExistsError):
+            with (
+                draft_in(self._folder, lambda file: file.write(entry)) as draft,
+                suppress(FileExistsError),
+            ):
                 os.link(draft, self._path(window))  # unlike a rename, this never overwrites
         except OSError as error:
             raise StoreError(
                 f"cannot write to the journal {self._folder}: {error.strerror}. It needs a "
                 "writable folder that all ranks see, on a file system with hard links"
             ) from error
-        finally:
-            with suppress(OSError):
-                draft.unlink()
 
     def _path(self, window: int) -> Path:
         return self._folder / f"{quote(self._source, safe='')}.{window}.json"

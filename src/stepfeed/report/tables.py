@@ -16,6 +16,10 @@ def headline(run: "Forecast") -> str:
     return f"{run.steps:,} steps, {run.tokens:,} tokens, {run.samples:,} samples"
 
 
+def losses_text(counts: dict[str, int]) -> str:
+    return ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in counts.items() if n)
+
+
 def source_grid(run: "Forecast") -> Grid:
     rows = [{"source": name} | _source_cells(source) for name, source in run.sources.items()]
     header = [key for key in rows[0] if any(row[key] for row in rows)]
@@ -26,9 +30,6 @@ def source_grid(run: "Forecast") -> Grid:
 
 def _source_cells(source: SourceFigures) -> dict[str, str]:
     counts = {"split": source.split, "truncated": source.truncated, "skipped": source.skipped}
-    losses = [
-        f"{n:,} {kind.replace('_', ' ')}" for kind, n in (counts | source.lacking).items() if n
-    ]
     return {
         "target": f"{source.target_share:.1%}",
         "share": f"{source.share:.1%}",
@@ -38,7 +39,7 @@ def _source_cells(source: SourceFigures) -> dict[str, str]:
         "ends at": "" if source.ends_at is None else f"{source.ends_at:,}",
         "windows": "" if source.windows is None else f"{source.windows:,}",
         "reuse": "" if source.reuse is None else f"{source.reuse:,.2f}",
-        "rows": ", ".join(losses),
+        "rows": losses_text(counts | source.lacking),
     }
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,13 @@ def map_for_random_reads(path: Path) -> Any:
     if not size:
         return first_byte
     if hasattr(mmap, "MADV_RANDOM"):
-        _advise(first_byte.address, size, mmap.MADV_RANDOM)
+        madvise()(first_byte.address, size, mmap.MADV_RANDOM)
     return pa.foreign_buffer(first_byte.address, size, base=first_byte)
 
 
-def _advise(address: int, size: int, advice: int) -> None:
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
+@cache
+def madvise() -> Any:
+    """Return the system's call, which takes an address, a size and the advice."""
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    return function

@@ -4,17 +4,16 @@ Left alone, a mapped file is read a page at a time, and the disk idles in betwee
 ahead takes longer than copying a short sample, so it stops once the pages are in memory.
 """
 
-import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 
 from stepfeed._types import Ints
+from stepfeed.stores.mapped import madvise
 
 Result = TypeVar("Result")
 Spans = tuple[Ints, Ints]  # addresses, and sizes in bytes
@@ -56,7 +55,7 @@ def in_order(files: Sequence[Any]) -> Iterator[None]:
 
     def advise(advice: str) -> None:
         for file in files if sys.platform == "linux" else ():
-            _madvise()(file.address, file.size, getattr(mmap, advice))
+            madvise()(file.address, file.size, getattr(mmap, advice))
 
     advise("MADV_NORMAL")
     try:
@@ -76,7 +75,7 @@ def page_runs(addresses: Ints, sizes: Ints) -> Spans:
 
 
 def _fetch(addresses: Ints, sizes: Ints) -> None:
-    advise, (begins, lengths) = _madvise(), page_runs(addresses, sizes)
+    advise, (begins, lengths) = madvise(), page_runs(addresses, sizes)
     for begin, length in zip(begins.tolist(), lengths.tolist(), strict=True):
         advise(begin, length, mmap.MADV_WILLNEED)
 
@@ -85,10 +84,3 @@ def _usage() -> Any:
     import resource
 
     return resource.getrusage(resource.RUSAGE_THREAD)
-
-
-@cache
-def _madvise() -> Any:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return function

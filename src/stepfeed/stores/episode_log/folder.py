@@ -9,7 +9,7 @@ import io
 import os
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ import numpy as np
 
 from stepfeed._types import Ints
 from stepfeed.errors import StoreError
+from stepfeed.stores.drafts import draft_in
 from stepfeed.stores.episode_log.manifest import MANIFEST, Entry, Manifest, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 
@@ -115,18 +116,9 @@ class Folder:
         finally:
             lock.release()
 
-    @contextmanager
-    def draft(self, write: Callable[[IO[bytes]], object]) -> Iterator[Path]:
-        """Yield a file that is safely on the disk, for the caller to link under its real name."""
-        path = self.segments / f"{uuid.uuid4().hex}.draft"
-        try:
-            with path.open("xb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+    def draft(self, write: Callable[[IO[bytes]], object]) -> AbstractContextManager[Path]:
+        """Drafts lie among the segments, where upkeep clears away those of dead writers."""
+        return draft_in(self.segments, write)
 
     def update(self, snapshot: Snapshot, **changes: Any) -> None:
         """Replace the manifest of `snapshot`, which must come from `locked`."""
