@@ -28,10 +28,9 @@ class Reader:
         stores: Sequence[Store],
         collate: Collate | Mapping[str, Collate | None] | None,
         seed: int,
-        sizes: Sequence[Column | None] | None = None,
+        sizes: Sequence[Column | None],
     ) -> None:
         """`sizes` has an entry for each source whose sizes are not its store's own."""
-        sizes = sizes or [None] * len(stores)
         self.seed = seed
         self._collates = collates_by_source(names, collate)
         self._takes_seeds = [f is not None and has_parameter(f, "seeds") for f in self._collates]
@@ -115,14 +114,7 @@ class Reader:
 
     def collate(self, examples: list[Any], names: Samples, micro: MicroBatch) -> Any:
         source, *others = sorted(set(names.sources.tolist()))
-        collate = self._collates[source]
-        for other in others:
-            if self._collates[other] != collate:
-                raise SettingError(
-                    f"sources {names.names[source]!r} and {names.names[other]!r} share a "
-                    "micro-batch, but not a collate: give them one, or take each step from one "
-                    'source with Blend(per="step")'
-                )
+        collate = self._collates[source]  # the feed lets only sources with one collate mix
         try:
             if collate is None and self._not_tokens.issuperset([source, *others]):
                 return stack_samples(examples)

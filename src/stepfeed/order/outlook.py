@@ -14,28 +14,20 @@ from stepfeed.recipe.values import is_on_tokens
 from stepfeed.schedules._schedule import LengthNeededError, Schedule
 
 
-def endless_source(order: Order, place: Place) -> str | None:
-    """Return the name of a source that may be drawn and never ends, if there is one."""
-    for number, stretch in enumerate(place.stretches):
-        if order.may_be_drawn(number) and stretch.stop == ENDLESS:
-            return order.names[number]
-    return None
+def has_endless_source(order: Order, place: Place) -> bool:
+    """Return whether some source may be drawn, and never ends."""
+    stops = enumerate(stretch.stop for stretch in place.stretches)
+    return any(order.may_be_drawn(number) and stop == ENDLESS for number, stop in stops)
 
 
 def find_end(order: Order, place: Place) -> Place | None:
-    """Replay the sizes to the run's end. Returns None if it has none, or it cannot be known yet."""
-    if order.recipe.steps is None:
-        if endless_source(order, place) is not None:
+    """Replay a run without `steps` to its end. None if it has none, or it cannot be known yet."""
+    if has_endless_source(order, place):
+        return None
+    for number, source in enumerate(order.sources):
+        window = source.spec.window
+        if order.may_be_drawn(number) and window and not window.count and not source.is_finished():
             return None
-        for number, source in enumerate(order.sources):
-            window = source.spec.window
-            if (
-                order.may_be_drawn(number)
-                and window
-                and not window.count
-                and not source.is_finished()
-            ):
-                return None
     with suppress(NotReadyError):
         return order.advance(place)
     return None

@@ -111,7 +111,7 @@ def horizon(order: Order, steps: int | None, first: int = 0) -> int:
     """Return the step at which to stop looking: as asked, or else the end, if there is one."""
     if steps is not None:
         return min(whole_number("steps", steps), order.recipe.steps or ENDLESS)
-    endless = outlook.endless_source(order, order.start) is not None
+    endless = outlook.has_endless_source(order, order.start)
     return order.recipe.steps or (first + ENDLESS_HORIZON if endless else ENDLESS)
 
 
