@@ -76,8 +76,10 @@ def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
 
 def table_batches(table: Any, first_row: int) -> Iterator[Batch]:
     """Cut a table into batches of about a block's bytes."""
-    rows = _rows_a_block(table.num_rows, table.nbytes)
     plain = pa.schema(map(_without_views, table.schema))
+    # Older versions of pyarrow cannot give the `nbytes` of views.
+    size = table.nbytes if plain == table.schema else table.get_total_buffer_size()
+    rows = _rows_a_block(table.num_rows, size)
     for start in range(0, table.num_rows, rows):
         part = table.slice(start, rows)
         part = part if plain == part.schema else part.cast(plain)
