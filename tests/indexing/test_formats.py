@@ -194,6 +194,24 @@ def test_quotes_in_a_tsv_are_text_when_it_cannot_be_a_quoted_one(tmp_path):
     assert texts_of(indexed(path)) == ['"Yes"', '"Go on', 'now," he said']
 
 
+def test_stray_quotes_in_a_tsv_do_not_merge_its_rows(tmp_path):
+    path = write(tmp_path / "a.tsv", 'id\ttext\n1\ta\n\n2\t"Go on\n3\tb\n4\tnow"\n')
+    with pytest.raises(DataError, match=r"line 4: a quote may open a cell .* CSV or JSONL"):
+        indexed(path, bad_records="skip")
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ('id\ttext\n1\t"a\nb"\n', ["a\nb"]),
+        ('id\ttext\n1\t"a\n\n"\n2\tb\n', ["a\n\n", "b"]),
+        ('text\n"a\nb"\nc\n', ["a\nb", "c"]),
+    ],
+)
+def test_a_quoted_cell_of_a_tsv_may_have_several_lines(tmp_path, content, texts):
+    assert texts_of(indexed(write(tmp_path / "a.tsv", content))) == texts
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "minified.json", "a.parquet"])
 def test_dotted_fields_in_any_case(tmp_path, name):
     records = [{"Doc": {"Parts": ["head", text]}} for text in TEXTS]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice, takewhile
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
@@ -137,16 +138,31 @@ def row_blocks(stream: TextStream, header: Header) -> Iterator[Block]:
 
 def _quotes_are_text(stream: TextStream, header: Header) -> bool:
     """Some TSV has quoted cells and some has none. Only the whole file can tell which."""
+    is_regular, long_row = _survey(stream.path, header)
+    if is_regular and (not long_row or len(header.cells) == 1):
+        return False
+    is_regular_unquoted, _ = _survey(stream.path, replace(header, quoting=csv.QUOTE_NONE))
+    if is_regular and is_regular_unquoted:
+        raise DataError(
+            f"{where(stream.path, 'line', long_row)}: a quote may open a cell of several lines, "
+            "or may be text, since each of those lines is also a whole row: save the table as "
+            "CSV or JSONL, which leave no doubt"
+        )
+    return is_regular_unquoted
 
-    def is_regular(header: Header) -> bool:
-        with stream.path.open("rb") as file:
-            rows = header.reader(_body(TextStream(stream.path, file), header))
-            try:
-                return all(len(cells) == len(header.cells) or not _filled(cells) for cells in rows)
-            except csv.Error:
-                return False
 
-    return not is_regular(header) and is_regular(replace(header, quoting=csv.QUOTE_NONE))
+def _survey(path: Path, header: Header) -> tuple[bool, int]:
+    """Return whether every row fits the header, and the line of the first multi-line row, or 0."""
+    long_row = 0
+    with path.open("rb") as file, suppress(csv.Error):
+        reader = header.reader(_body(TextStream(path, file), header))
+        for number, cells in enumerate(reader, 1):
+            if len(cells) != len(header.cells) and _filled(cells):
+                return False, 0
+            if not long_row and reader.line_num > number:
+                long_row = header.line + number
+        return True, long_row
+    return False, 0
 
 
 def _body(stream: TextStream, header: Header) -> Iterator[str]:
