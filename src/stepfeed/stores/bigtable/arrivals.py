@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepfeed.stores.bigtable import layout
-from stepfeed.stores.bigtable.layout import Count, Counter
+from stepfeed.stores.bigtable.layout import Count, Counter, State
 from stepfeed.stores.bigtable.ledger import Blocks, count_settled, rolled_back
 from stepfeed.stores.bigtable.table import Table
 
@@ -31,10 +31,10 @@ class Arrivals:
         self._awaited_since: dict[_Gap, float] = {}
         self._watermark_told = 0
 
-    def counter(self, newest: Blocks) -> Counter:
-        """Return the table's counter, if it still covers the blocks, which were read before it."""
+    def counter(self, newest: Blocks, state: State) -> Counter:
+        """Return the state's counter, if it still covers the blocks, which were read before it."""
         reached = max(self._reached, count_settled(newest) - 1)
-        counter = layout.read_counter(self._table, guess=reached)
+        counter = layout.counter_of(self._table, state, guess=reached)
         if counter.game < reached:
             raise rolled_back(self._table, f"its counter fell from {reached:,} to {counter.game:,}")
         self._reached = counter.game
@@ -42,7 +42,8 @@ class Arrivals:
 
     def count(self, newest: Blocks) -> int:
         """Return the first game that is still worth waiting for."""
-        counter, state = self.counter(newest), layout.read_state(self._table)
+        state = layout.read_state(self._table)
+        counter = self.counter(newest, state)
         if state.final_count is not None:
             return state.final_count
         if self._table.address.archive:

@@ -81,9 +81,13 @@ def read_state(table: Table) -> State:
     )
 
 
-def read_counter(table: Table, guess: int = 0) -> Counter:
+def read_counter(table: Table) -> Counter:
+    return counter_of(table, read_state(table))
+
+
+def counter_of(table: Table, state: State, guess: int = 0) -> Counter:
     """Return the counter. The newest game stands in for it in a table that has none."""
-    return read_state(table).counter or find_newest(table, guess) or Counter(0, 0)
+    return state.counter or find_newest(table, guess) or Counter(0, 0)
 
 
 def find_newest(table: Table, guess: int = 0) -> Counter | None:

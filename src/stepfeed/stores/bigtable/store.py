@@ -118,7 +118,7 @@ class BigtableStore:
 
     def episode_rows(self, first: int, stop: int, /) -> GameRows:
         newest = self._ledger.newest()
-        counter = self._arrivals.counter(newest).game
+        counter = self._arrivals.counter(newest, layout.read_state(self._table)).game
         self._ledger.check_witnesses(newest)
         if not 0 <= first <= stop <= counter + 1:
             raise StoreError(
