@@ -20,11 +20,12 @@ class Sizes:
         self._source = settings.source
         self._column: Any = None  # None: ask anew each time, since the store's may be replaced
         own = store.sizes
-        column = _as_column(own)
         if settings.sizes is not None:
             column = self._column = measure(store, settings.sizes, settings, whole=True)
-        elif not isinstance(store, Grows):
-            self._column = column
+        else:
+            column = _as_column(own)
+            if not isinstance(store, Grows):
+                self._column = column
         self.are_the_stores = column is own and not callable(own)
 
     def __getitem__(self, rows: Ints, /) -> Ints:
