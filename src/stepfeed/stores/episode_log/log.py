@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
-from stepfeed.collate.tokens import MASKS, count_targets
+from stepfeed.collate.tokens import MASKS, count_targets, has_labels
 from stepfeed.errors import SettingError, StoreError
 from stepfeed.stores.episode_columns import (
     TOKENS,
@@ -169,7 +169,7 @@ class EpisodeLog:
         schema = self._schema()
         if TOKENS not in schema:
             return stops - starts
-        if schema.keys().isdisjoint(("labels", *MASKS)):
+        if not has_labels(schema):
             return np.maximum(stops - starts - 1, 0)
         samples = self._read(rows, (TOKENS, "labels", *MASKS))
         counts = map(count_targets, samples, starts.tolist(), stops.tolist())
