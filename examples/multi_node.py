@@ -47,4 +47,5 @@ for step in feed:
 held_out = evaluate(model, sf.Feed(held_out_recipe(), layout), causal_lm_loss)
 if dist.get_rank() == 0:
     print(f"held-out loss {held_out:.3f} on {dist.get_world_size()} ranks")
+del model  # DDP holds the group, whose threads must end before Python does
 dist.destroy_process_group()

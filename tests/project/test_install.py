@@ -106,7 +106,7 @@ def test_the_demo_trains_from_a_read_only_wheel_and_resumes_on_two_ranks(wheel, 
 
     recipe = tmp_path / "mine/recipe.yaml"
     recipe.write_text(recipe.read_text().replace("steps: 20", "steps: 24"))
-    resumed = on_two_ranks(sys.executable, tmp_path / "mine/train.py")
+    resumed = on_two_ranks(sys.executable, ROOT / "tests/clean_exit.py", tmp_path / "mine/train.py")
     assert "resuming at step 20" in resumed.stderr
     assert f"loss: {first:.2f} at the first step" in resumed.stdout
     assert "after 24 steps" in resumed.stdout

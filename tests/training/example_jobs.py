@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+CLEAN_EXIT = Path(__file__).parents[1] / "clean_exit.py"
 
 
 def run_scripts(folder, *commands):
@@ -54,7 +55,7 @@ def launcher(node_rank, port, *arguments):
         _server = TCPStore("127.0.0.1", int(port), is_master=True, **options)
     nodes = ["--nnodes", "2", "--node-rank", node_rank, "--nproc-per-node", "1"]
     address = ["--master-addr", "127.0.0.1", "--master-port", port]
-    run.main([*nodes, *address, str(EXAMPLES / "multi_node.py"), *arguments])
+    run.main([*nodes, *address, str(CLEAN_EXIT), str(EXAMPLES / "multi_node.py"), *arguments])
 
 
 def jax_under_two_layouts():

@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
     Group = dist.ProcessGroup | DeviceMesh
 
+if dist.is_available():
+    # The first optimizer would import this, and its default arguments would then hold the default
+    # group for good: gloo's threads would outlive `destroy_process_group`, and can abort the exit.
+    import torch.distributed.nn
+
 
 class Ranks:
     """How a model is spread over data-parallel ranks, and the way to talk between them."""

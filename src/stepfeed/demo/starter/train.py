@@ -83,6 +83,7 @@ def main() -> None:
                 partial.replace(CHECKPOINT)
 
     if dist.is_initialized():
+        del trained  # DDP holds the group, whose threads must end before Python does
         dist.destroy_process_group()
     if rank == 0:
         summarize(recipe, ranks, losses, metrics)
