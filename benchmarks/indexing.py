@@ -70,7 +70,7 @@ def indexing(corpus):
     """Time all of it: the digest, starting the workers, parsing, tokenizing and synced writes."""
     from stepfeed.indexing.files import open_files
     from stepfeed.indexing.settings import IndexSettings
-    from stepfeed.indexing.tokenizer import load_tokenizer
+    from stepfeed.tokenization.tokenizer import load_tokenizer
 
     settings = IndexSettings("code", corpus.parent / "cache", tokenizer=TOKENIZER)
     load_tokenizer(TOKENIZER, settings.cache)  # the download is not indexing

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepfeed.indexing.opening import open_store
+from stepfeed.formats.opening import open_store
 from stepfeed.indexing.settings import IndexSettings
 
 END = 256

@@ -21,7 +21,7 @@ _HOMES = {
     "Store": "stores.protocol",
     "Window": "recipe.model",
     "forecast": "report.forecast",
-    "index": "order.sources",
+    "index": "sources.source",
     "interleave": "sampling.interleave",
     "open_bigtable": "stores.bigtable",
     "plan_step": "batching.plan",
@@ -67,10 +67,10 @@ if _TYPE_CHECKING:
     from stepfeed.errors import StepfeedError
     from stepfeed.feed.feed import Feed
     from stepfeed.feed.step import Batch, Step
-    from stepfeed.order.sources import index
     from stepfeed.recipe.model import Blend, Recipe, Source, Window
     from stepfeed.report.forecast import forecast
     from stepfeed.sampling.interleave import interleave
+    from stepfeed.sources.source import index
     from stepfeed.stores.bigtable import open_bigtable
     from stepfeed.stores.episode_log import EpisodeLog
     from stepfeed.stores.protocol import Store

@@ -5,3 +5,5 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+
+IGNORED = -100  # the label of a token that has no loss

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from stepfeed.errors import StoreError
-from stepfeed.stores.mapped import map_file
+from stepfeed.storage.mapping import map_file
 
 
 def test_a_mapping_holds_no_descriptor_and_outlives_its_file(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from stepfeed.indexing import building, files
-from stepfeed.indexing.formats import blocks
+from stepfeed.readers import blocks
 
 
 @pytest.fixture

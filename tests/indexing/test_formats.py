@@ -14,7 +14,7 @@ import pytest
 from corpora import indexed, jsonl, numbered, samples_of, texts_of, write
 
 from stepfeed.errors import DataError, SettingError
-from stepfeed.indexing.formats import blocks
+from stepfeed.readers import blocks
 
 TEXTS = ["Café, s'il vous plaît.", 'She said "no"; he left.\nThe end', "plain\twords", "日本語 🙂"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

@@ -22,8 +22,9 @@ from stepfeed.indexing.pool import ProcessPool
 SCRIPT = """
 import sys
 from pathlib import Path
-from stepfeed.indexing import building, files, opening, settings
-from stepfeed.indexing.formats import blocks
+from stepfeed.formats import opening
+from stepfeed.indexing import building, files, settings
+from stepfeed.readers import blocks
 
 blocks.BLOCK_BYTES, files.SHARD_BYTES, building.WORTH_PROCESSES = 512, (2048, 2048), 0
 building.usable_cores = lambda: 2

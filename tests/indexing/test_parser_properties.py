@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepfeed.errors import StepfeedError
-from stepfeed.indexing.formats import blocks
-from stepfeed.indexing.formats.detect import read_blocks
 from stepfeed.indexing.settings import IndexSettings
+from stepfeed.readers import blocks
+from stepfeed.readers.detect import read_blocks
 
 AWKWARD = st.text(' \t\n",;|\\[]{}:#é日🙂\u2028\x85ab1', max_size=12)
 VALUES = st.recursive(

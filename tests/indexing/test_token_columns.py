@@ -76,7 +76,7 @@ def test_an_id_past_64_bits_does_not_wrap(tmp_path):
 
 @pytest.mark.parametrize("in_memory", [64, 1 << 20])
 def test_a_shard_widens_its_ids_and_gains_labels_as_it_goes(tmp_path, monkeypatch, in_memory):
-    monkeypatch.setattr("stepfeed.indexing.formats.blocks.BLOCK_BYTES", 64)
+    monkeypatch.setattr("stepfeed.readers.blocks.BLOCK_BYTES", 64)
     monkeypatch.setattr(writing, "_MOST_IN_MEMORY", in_memory)
     records = [{"input_ids": [1, 2**bits - 1]} for bits in range(63)]
     records[40]["labels"] = [-100, -100]

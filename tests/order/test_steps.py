@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepfeed as sf
-from stepfeed.indexing import pieces
+from stepfeed.sources import pieces
 
 
 def single(sizes, **settings):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import stepfeed as sf
-from stepfeed.indexing.opening import open_store
+from stepfeed.formats.opening import open_store
 from stepfeed.indexing.settings import IndexSettings
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -11,7 +11,7 @@ from reading.reading_kit import data_of, one_step, read_all, store_of, tokens_of
 import stepfeed as sf
 from stepfeed.collate.tokens import count_targets
 from stepfeed.errors import DataError, SettingError
-from stepfeed.indexing import tables
+from stepfeed.formats import tables
 from stepfeed.stores.protocol import HasTokens
 
 PACKED = sf.Layout(64, packed=True)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepfeed.errors import DataError
-from stepfeed.stores.read_ahead import page_runs
+from stepfeed.storage.read_ahead import page_runs
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8"]

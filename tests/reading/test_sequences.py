@@ -7,8 +7,8 @@ from reading.reading_kit import data_of, one_step, settings, store_of, tokens_of
 
 import stepfeed as sf
 from stepfeed.errors import DataError, SettingError, WorkerError
-from stepfeed.indexing.fingerprints import function_digest
-from stepfeed.indexing.measures import measure
+from stepfeed.formats.fingerprints import function_digest
+from stepfeed.sources.measures import measure
 
 PACKED = sf.Layout(64, packed=True)
 

@@ -68,8 +68,8 @@ def index(
 ) -> None:
     """Tokenize what is new in a recipe's sources, and check the rest."""
     from stepfeed.indexing.dask import dask_executor
-    from stepfeed.order.sources import open_sources
     from stepfeed.report.tables import losses_text
+    from stepfeed.sources.source import open_sources
 
     loaded = stepfeed.Recipe.load(recipe)
     with dask_executor(dask) if dask else nullcontext() as executor:

@@ -10,8 +10,8 @@ from stepfeed.errors import SettingError, StateError
 
 if TYPE_CHECKING:
     from stepfeed.batching.layout import Layout
+    from stepfeed.order.cursor import Cursor
     from stepfeed.order.order import Order
-    from stepfeed.order.place import Place
 
 _LARGEST_STATE = 64 * 2**20
 
@@ -60,7 +60,7 @@ def layout_of(flags: dict[str, Any]) -> "Layout | None":
     return Layout(flags["max_tokens"], **given)
 
 
-def start_of(order: "Order", path: Path | None, reset: list[str] | None) -> "Place":
+def start_of(order: "Order", path: Path | None, reset: list[str] | None) -> "Cursor":
     """Return the place in a state file, or else the run's start."""
     from stepfeed.order.state import load
 

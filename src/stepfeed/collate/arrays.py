@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._jit import kernel
-from stepfeed._types import Ints
+from stepfeed._types import IGNORED, Ints
 from stepfeed.batching.micro_batch import MicroBatch
-from stepfeed.collate import spare
-from stepfeed.collate.tokens import IGNORED
+from stepfeed.collate import buffer_pool
 
 PAD_ID = 0
 
@@ -31,7 +30,7 @@ class TokenArrays:
         )
         self._lengths = np.concatenate([micro.lengths for micro in micro_batches], dtype=np.int64)
         self.offsets, size = _place(self._shapes, self._lengths, self._packed, self._round_to)
-        self.ids, self.labels, self._marks = spare.empty(3 * size).reshape(3, size)
+        self.ids, self.labels, self._marks = buffer_pool.empty(3 * size).reshape(3, size)
 
     def finish(self) -> list[dict[str, Any]]:
         """Add padding, and masks or positions, and return each micro-batch's data."""

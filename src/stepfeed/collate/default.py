@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from stepfeed._samples import Samples
+from stepfeed._types import IGNORED
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
 from stepfeed.collate.stack import is_numeric, stack_field, stack_samples
-from stepfeed.collate.tokens import IGNORED, MASKS, ids_of, is_token_sample, length_of, own_labels
+from stepfeed.collate.tokens import MASKS, ids_of, is_token_sample, length_of, own_labels
 from stepfeed.errors import DataError
 
 

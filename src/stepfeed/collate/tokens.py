@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-IGNORED = -100  # the label of a token that has no loss
+from stepfeed._types import IGNORED
+
 # Fields with one value a token, where 0 takes the token's label away.
 MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
 from stepfeed.errors import SettingError, UnknownLengthError
-from stepfeed.feed.maker import Planned, StepMaker, check_layout, reader_of
 from stepfeed.feed.ranks import check_ranks, resolve_ranks
-from stepfeed.feed.reader import Collate
+from stepfeed.feed.reader import Collate, reader_of
 from stepfeed.feed.step import Step
-from stepfeed.order import outlook, state
+from stepfeed.feed.step_builder import Planned, StepBuilder, check_layout
+from stepfeed.order import run_length, state
+from stepfeed.order.cursor import Cursor
 from stepfeed.order.order import Order
-from stepfeed.order.place import Place
-from stepfeed.order.vetting import vet
+from stepfeed.order.validation import validate
 from stepfeed.order.windows import WindowView
 from stepfeed.recipe.model import Recipe
 
@@ -85,7 +85,7 @@ class Feed:
     def __len__(self) -> int:
         """The steps of the whole run. Without `steps`, the sizes are replayed to find out."""
         if self._length is None:
-            if (end := outlook.find_end(self._order, self._place)) is None:
+            if (end := run_length.find_end(self._order, self._cursor)) is None:
                 raise UnknownLengthError(
                     "this run has no known length, since a source is endless, or has windows that "
                     "are still to come: give the recipe `steps`"
@@ -97,7 +97,7 @@ class Feed:
         return True  # or `if feed:` would ask for the length
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None, "_closed": None, "_maker": None, "_ahead": deque()}
+        return vars(self) | {"_workers": None, "_closed": None, "_builder": None, "_ahead": deque()}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _closed=Event())
@@ -110,18 +110,18 @@ class Feed:
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain JSON that stands just after the last step handed out, on any rank."""
-        return state.save(self._order, self._place)
+        return state.save(self._order, self._cursor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], reset: Iterable[str] = ()) -> None:
         """Go on from a state, saved under any layout. The sources in `reset` start again."""
-        place, edits = state.load(self._order, state_dict, reset)
+        cursor, edits = state.load(self._order, state_dict, reset)
         if edits:
             logging.getLogger("stepfeed").warning(
-                f"stepfeed: resuming at step {place.step:,} with edits: {'; '.join(edits)}"
+                f"stepfeed: resuming at step {cursor.step:,} with edits: {'; '.join(edits)}"
             )
-        self._start_from(place)
+        self._start_from(cursor)
         self._was_edited = bool(edits)
-        self._vetted = place.step > 0 and not edits
+        self._validated = cursor.step > 0 and not edits
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, by replaying sizes. No sample is read."""
@@ -135,15 +135,15 @@ class Feed:
                 )
             origin = self._order.start
         if last is None or step <= last:
-            on_the_way = origin is self._origin and self._place.step <= step
+            on_the_way = origin is self._origin and self._cursor.step <= step
             self._closed = Event() if self._closed.is_set() else self._closed
-            place = self._order.advance(self._place if on_the_way else origin, step, self._closed)
-            last = place.step
+            cursor = self._order.advance(self._cursor if on_the_way else origin, step, self._closed)
+            last = cursor.step
         if last < step:
             raise SettingError(f"cannot seek to step {step:,}: the run has {last:,} steps")
         if origin is not self._origin:
             self._start_from(origin)
-        self._move_to(place)
+        self._move_to(cursor)
 
     def window(self, source: str, index: int) -> WindowView:
         """Return one window of a source, with its bounds and samples, leaving the feed as it is."""
@@ -154,16 +154,16 @@ class Feed:
         self._closed.set()
         self._stop_workers()
 
-    def _start_from(self, origin: Place) -> None:
+    def _start_from(self, origin: Cursor) -> None:
         self._origin = origin  # the run's start, or a loaded state
         self._length = self.recipe.steps
-        self._was_edited = self._vetted = False
+        self._was_edited = self._validated = False
         self._move_to(origin)
 
-    def _move_to(self, place: Place) -> None:
-        self._place = place
+    def _move_to(self, cursor: Cursor) -> None:
+        self._cursor = cursor
         self._finished = False
-        self._maker: StepMaker | None = None
+        self._builder: StepBuilder | None = None
         self._ahead: deque[Planned] = deque()
         if self._workers is not None:
             self._workers.discard()
@@ -184,9 +184,9 @@ class Feed:
             self._stop_workers()
 
     def _next(self, closed: Event) -> Step | None:
-        maker = self._maker or self._begin()
+        builder = self._builder or self._begin()
         ahead = self._ahead
-        planned = ahead.popleft() if ahead else self._prepare(maker, self._place, closed)
+        planned = ahead.popleft() if ahead else self._prepare(builder, self._cursor, closed)
         if planned is None:
             self._finished = True
             return None
@@ -194,34 +194,36 @@ class Feed:
         with suppress(Exception):
             while len(ahead) < 2 * self._worker_count:
                 last = ahead[-1] if ahead else planned
-                if (following := self._prepare(maker, last.cut.after, None)) is None:
+                if (following := self._prepare(builder, last.step_range.after, None)) is None:
                     break
                 ahead.append(following)
-        step = maker.finish(planned)
-        self._place = planned.cut.after
-        self._finished = self._place.step == self._length or self._order.is_over(self._place)
+        step = builder.finish(planned)
+        self._cursor = planned.step_range.after
+        self._finished = self._cursor.step == self._length or self._order.is_over(self._cursor)
         return step
 
-    def _begin(self) -> StepMaker:
-        order, place = self._order, self._place
-        if not self._vetted:
-            vet(order, place)
-            self._vetted = True
-        self._maker = StepMaker(order, place, self._layout, *resolve_ranks(*self._ranks))
-        return self._maker
+    def _begin(self) -> StepBuilder:
+        order, cursor = self._order, self._cursor
+        if not self._validated:
+            validate(order, cursor)
+            self._validated = True
+        self._builder = StepBuilder(order, cursor, self._layout, *resolve_ranks(*self._ranks))
+        return self._builder
 
-    def _prepare(self, maker: StepMaker, place: Place, closed: Event | None) -> Planned | None:
-        if (cut := self._order.after(place, closed)) is None:
+    def _prepare(
+        self, builder: StepBuilder, cursor: Cursor, closed: Event | None
+    ) -> Planned | None:
+        if (step_range := self._order.after(cursor, closed)) is None:
             return None
-        planned = maker.plan(cut)
+        planned = builder.plan(step_range)
         if not self._worker_count:
-            planned.data = partial(self._reader.read, cut.samples, planned.micro_batches)
+            planned.data = partial(self._reader.read, step_range.samples, planned.micro_batches)
             return planned
         if self._workers is None:
             from stepfeed.feed.workers import Workers
 
             self._workers = Workers(self._reader, self._worker_count)
-        planned.data = self._workers.submit(cut.samples, planned.micro_batches).result
+        planned.data = self._workers.submit(step_range.samples, planned.micro_batches).result
         return planned
 
     def _stop_workers(self) -> None:

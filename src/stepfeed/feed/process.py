@@ -21,7 +21,7 @@ import numpy as np
 from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.errors import SettingError, StepfeedError, WorkerError
-from stepfeed.feed.line import Packed, pack, receive, send, unpack
+from stepfeed.feed.ipc import Packed, pack, receive, send, unpack
 from stepfeed.feed.loader import list_names, sample_seeds
 from stepfeed.feed.reader import Reader
 from stepfeed.stores.checked import failure

@@ -7,13 +7,15 @@ import numpy as np
 
 from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
-from stepfeed.collate.arrays import TokenArrays
 from stepfeed.collate.default import collate_default
 from stepfeed.collate.stack import stack_samples
 from stepfeed.errors import SettingError, StepfeedError, suggest
+from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
+from stepfeed.order.order import Order
+from stepfeed.sources.dataset import Dataset
 from stepfeed.stores.checked import failure
-from stepfeed.stores.protocol import Column, Grows, HasTokens, Store
+from stepfeed.stores.protocol import Column, Grows, Store
 from stepfeed.stores.sequence import SequenceStore, has_parameter
 
 Collate = Callable[..., Any]
@@ -29,20 +31,14 @@ class Reader:
         collate: Collate | Mapping[str, Collate | None] | None,
         seed: int,
         sizes: Sequence[Column | None],
+        datasets: Sequence[Dataset],
     ) -> None:
         """`sizes` has an entry for each source whose sizes are not its store's own."""
         self.seed = seed
         self._collates = collates_by_source(names, collate)
         self._takes_seeds = [f is not None and has_parameter(f, "seeds") for f in self._collates]
         self._loaders = [Loader(*source, seed) for source in zip(stores, sizes, strict=True)]
-        # The sources whose tokens go straight into the arrays, with no object for each sample.
-        self._direct = {
-            source: store
-            for source, store in enumerate(stores)
-            if isinstance(store, HasTokens)
-            and self._collates[source] is None
-            and sizes[source] is None
-        }
+        self._gather = Gather(datasets)
         # Row 0 has shown what these hold, though a later one may happen to look like tokens.
         self._not_tokens = {
             source
@@ -54,38 +50,24 @@ class Reader:
     @property
     def runs_python(self) -> bool:
         """Whether any sample passes through code that holds the GIL, bar a growing store's."""
-        native = {*self._direct, *self._growing}
+        native = {*self._gather.sources, *self._growing}
         return any(self._collates) or len(native) < len(self._loaders)
 
     def read(self, samples: Samples, micro_batches: Sequence[MicroBatch]) -> list[Any]:
         """Return the data of each micro-batch, whose members index `samples`."""
         if not micro_batches:
             return []
+        if not any(self._collates) or self._collates[samples.sources[0]] is None:
+            batches = self._gather.read(samples, micro_batches)
+            if batches is not None:
+                return batches
         members = samples[np.concatenate([micro.members for micro in micro_batches])]
-        counts = np.bincount(members.sources).tolist()
-        if all(source in self._direct for source, count in enumerate(counts) if count):
-            return self._gather(members, counts, micro_batches)
         examples, batches, first = self.examples(members), [], 0
         for micro in micro_batches:
             span = slice(first, first + len(micro.members))
             batches.append(self.collate(examples[span], members[span], micro))
             first = span.stop
         return batches
-
-    def _gather(
-        self, members: Samples, counts: list[int], micro_batches: Sequence[MicroBatch]
-    ) -> list[Any]:
-        arrays = TokenArrays(micro_batches)
-        by_source = members.sources.argsort(kind="stable")
-        _, rows, starts, stops, _ = members.table.T.take(by_source, axis=1)
-        offsets, end = arrays.offsets[by_source], 0
-        for source, count in enumerate(counts):
-            if count:
-                own = slice(end, end := end + count)
-                self._direct[source].copy_tokens(
-                    rows[own], starts[own], stops[own], offsets[own], arrays.ids, arrays.labels
-                )
-        return arrays.finish()
 
     def examples(
         self,
@@ -132,6 +114,25 @@ class Reader:
         """Name the one of `samples` that has this source and row."""
         [position, *_] = np.flatnonzero((samples.sources == source) & (samples.rows == row))
         return self._loaders[source].describe(samples[int(position)])
+
+
+def reader_of(order: Order, collate: Collate | Mapping[str, Collate | None] | None) -> Reader:
+    first, *others = collates_by_source(order.names, collate)
+    if order.recipe.blend.per == "sample" and any(other != first for other in others):
+        raise SettingError(
+            "the sources have different collates, but would share micro-batches: give them one, "
+            'or take each step from one source with Blend(per="step")'
+        )
+    stores = [source.store for source in order.sources]
+    sizes = [None if each.sizes.are_the_stores else each.sizes for each in order.sources]
+    return Reader(
+        order.names,
+        stores,
+        collate,
+        order.recipe.seed,
+        sizes,
+        [source.dataset for source in order.sources],
+    )
 
 
 def collates_by_source(

@@ -8,16 +8,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
+from stepfeed._digest import digest
 from stepfeed.errors import StoreError
-from stepfeed.indexing.cache import digest
 from stepfeed.indexing.catalog import Catalog, Entry
-from stepfeed.indexing.formats.blocks import BLOCK_BYTES, Block
 from stepfeed.indexing.pool import ProcessPool, usable_cores
 from stepfeed.indexing.progress import progress_bar
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.stamps import Stamp
 from stepfeed.indexing.tasks import Input, Task, run_task, shape_of
-from stepfeed.indexing.tokenizer import load_tokenizer, share_tokenizer
+from stepfeed.readers.blocks import BLOCK_BYTES, Block
+from stepfeed.tokenization.tokenizer import load_tokenizer, share_tokenizer
 
 MOST_HELD_BYTES = 4 << 20  # the data that one task carries to its worker
 WORTH_PROCESSES = 8 << 20  # for less, starting them takes longer than the work

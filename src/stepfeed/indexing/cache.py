@@ -1,7 +1,5 @@
 """Arrays that are worth computing only once, kept in the cache folder."""
 
-import hashlib
-import json
 import mmap
 import os
 from collections.abc import Callable
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepfeed.stores.drafts import draft_in
+from stepfeed.storage.drafts import draft_in
 
 _FORMAT = 1
 
@@ -22,12 +20,6 @@ def default_cache() -> Path:
     if chosen := os.environ.get("STEPFEED_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepfeed"
-
-
-def digest(*parts: object) -> str:
-    """Return a short name for some JSON values. States and journals hold it: it never changes."""
-    text = json.dumps(parts, sort_keys=True)
-    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
 
 def cached_array(cache: Path, key: str, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:

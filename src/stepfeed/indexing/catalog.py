@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from stepfeed._digest import digest
 from stepfeed.errors import StepfeedError, StoreError
-from stepfeed.indexing.cache import digest
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.stamps import Digests, stamp_of, write_whole
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from stepfeed.indexing.cache import digest
+from stepfeed._digest import digest
+from stepfeed.formats.paths import suffix_of
 from stepfeed.indexing.catalog import Catalog, Entry, write_listing
 from stepfeed.indexing.indexed import as_store, resolved, settings_key
-from stepfeed.indexing.paths import suffix_of
 from stepfeed.indexing.settings import IndexSettings
 from stepfeed.indexing.stamps import Stamp, stamp_of
 from stepfeed.stores.protocol import Store
@@ -62,8 +62,8 @@ def _index(
     files: Sequence[_File], catalog: Catalog, settings: IndexSettings, executor: Executor | None
 ) -> list[Entry]:
     from stepfeed.indexing.building import build, split
-    from stepfeed.indexing.formats.detect import read_blocks
     from stepfeed.indexing.tasks import Input, Task
+    from stepfeed.readers.detect import read_blocks
 
     how = settings_key(settings)
     groups = [

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stepfeed._digest import digest
 from stepfeed.errors import DataError
-from stepfeed.indexing.cache import digest
 from stepfeed.indexing.catalog import Entry, shard_path
-from stepfeed.indexing.formats.blocks import where
 from stepfeed.indexing.settings import IndexSettings
-from stepfeed.indexing.shapes import mixed_kinds
-from stepfeed.indexing.tokenizer import load_tokenizer
+from stepfeed.readers.blocks import where
 from stepfeed.stores.protocol import Store
 from stepfeed.stores.shards import Index, RecordShards, Shard, TokenShards
+from stepfeed.tokenization.shapes import mixed_kinds
+from stepfeed.tokenization.tokenizer import load_tokenizer
 
 
 def resolved(settings: IndexSettings) -> IndexSettings:

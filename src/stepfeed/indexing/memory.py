@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from stepfeed.indexing.cache import digest
+from stepfeed._digest import digest
 from stepfeed.indexing.catalog import Catalog, write_listing
-from stepfeed.indexing.formats.blocks import Block, held_block, in_batches
 from stepfeed.indexing.indexed import as_store, resolved, settings_key
 from stepfeed.indexing.settings import IndexSettings
-from stepfeed.indexing.shapes import needed_columns
+from stepfeed.readers.blocks import Block, held_block, in_batches
 from stepfeed.stores.protocol import Store
+from stepfeed.tokenization.shapes import needed_columns
 
 _SHARD_BYTES = 256 << 20
 
@@ -41,7 +41,7 @@ def index_records(
 
 
 def _blocks(batches: Iterable[Any], settings: IndexSettings) -> Iterator[Block]:
-    from stepfeed.indexing.formats.columnar import table_batches, table_block
+    from stepfeed.readers.columnar import table_batches, table_block
 
     row = 0
     for records in batches:

@@ -13,10 +13,12 @@ import numpy as np
 from stepfeed._types import Floats
 from stepfeed.errors import DataError
 from stepfeed.indexing.catalog import Entry, shard_path, write_listing
-from stepfeed.indexing.formats.blocks import Batch, Block, where
-from stepfeed.indexing.records import encode_records
 from stepfeed.indexing.settings import IndexSettings
-from stepfeed.indexing.shapes import (
+from stepfeed.indexing.stamps import Stamp, digest_file, stamp_of
+from stepfeed.indexing.writing import ShardWriter
+from stepfeed.readers.blocks import Batch, Block, where
+from stepfeed.tokenization.records import encode_records
+from stepfeed.tokenization.shapes import (
     MISSING,
     BadRecordError,
     Shape,
@@ -27,9 +29,7 @@ from stepfeed.indexing.shapes import (
     mixed_kinds,
     table_records,
 )
-from stepfeed.indexing.stamps import Stamp, digest_file, stamp_of
-from stepfeed.indexing.tokenizer import load_tokenizer
-from stepfeed.indexing.writing import ShardWriter
+from stepfeed.tokenization.tokenizer import load_tokenizer
 
 _load_once = lru_cache(maxsize=2)(load_tokenizer)
 

@@ -15,12 +15,11 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 from pydantic_core import to_json
 
-from stepfeed._types import Floats, Ints
-from stepfeed.collate.tokens import IGNORED
+from stepfeed._types import IGNORED, Floats, Ints
 from stepfeed.errors import DataError
-from stepfeed.indexing.formats.columnar import serialize
-from stepfeed.indexing.records import Encoded
+from stepfeed.readers.columnar import serialize
 from stepfeed.stores import shard_format as names
+from stepfeed.tokenization.records import Encoded
 
 _INTEGERS = tuple(map(np.dtype, ("u1", "u2", "i4", "i8")))  # each holds all of the one before
 _COPY_STEP = 1 << 18

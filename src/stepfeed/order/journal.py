@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from stepfeed._digest import digest
 from stepfeed.errors import StateError, StoreError
-from stepfeed.indexing.cache import digest
-from stepfeed.stores.drafts import draft_in
+from stepfeed.storage.drafts import draft_in
 
 _FORMAT = 1
 

@@ -11,9 +11,9 @@ from stepfeed._random import random_word
 from stepfeed._samples import ROW, START, STOP
 from stepfeed._types import Ints
 from stepfeed.errors import DataError
-from stepfeed.indexing.measures import measure
 from stepfeed.indexing.settings import BUILT_IN_MEASURES
-from stepfeed.order.sources import OpenSource
+from stepfeed.sources.measures import measure
+from stepfeed.sources.source import OpenSource
 
 _PROBE = 1024
 _LARGEST_SCALED = 10**5  # leaves room in 64-bit credits for samples far larger than those probed

@@ -8,15 +8,15 @@ import numpy as np
 from stepfeed._random import derive_key
 from stepfeed._samples import START, STOP, Samples
 from stepfeed._types import Floats, Ints
+from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.measures import Measure, unit_count
-from stepfeed.order.place import TOKENS, Cut, Place
 from stepfeed.order.queues import Queues
-from stepfeed.order.sources import OpenSource
-from stepfeed.order.stretches import WindowDraw, table_of
+from stepfeed.order.samplers import WindowDraw, table_of
 from stepfeed.order.windows import Slider
 from stepfeed.sampling import blend
 from stepfeed.sampling.blend import CUT, DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, Pause
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule, round_weights
+from stepfeed.sources.source import OpenSource
 
 
 class Mixer:
@@ -27,10 +27,10 @@ class Mixer:
         sources: Sequence[OpenSource],
         measures: Sequence[Measure],
         sliders: dict[int, Slider],
-        place: Place,
+        cursor: Cursor,
     ) -> None:
         recipe = sources[0].recipe
-        self.place = place
+        self.cursor = cursor
         self._sources = sources
         self._names = tuple(source.name for source in sources)
         self._measures = measures
@@ -39,16 +39,16 @@ class Mixer:
         self._per_step = recipe.blend.per == "step"
         self._rule = None
         if recipe.blend.rule == "sampled":
-            epsilon = recipe.blend.epsilon * unit_count(place.scale)
+            epsilon = recipe.blend.epsilon * unit_count(cursor.scale)
             self._rule = SampledRule(derive_key("blend", recipe.seed), recipe.blend.alpha, epsilon)
-        self._queues = Queues(measures, place)
-        self._credits = Credits(place.credits.values, place.credits.draws)
+        self._queues = Queues(measures, cursor)
+        self._credits = Credits(cursor.credits.values, cursor.credits.draws)
         self._asked = np.zeros(len(sources))
         self._weights = round_weights(self._asked)
         self._picks = np.empty(2**15, np.int64)
         self._next_steps: dict[int, tuple[int, int, int]] = {}
 
-    def cut(self, weights: Floats, size: int, steps: int, closed: Event | None) -> Cut | None:
+    def cut(self, weights: Floats, size: int, steps: int, closed: Event | None) -> StepRange | None:
         """Cut up to `steps` steps of one size. Returns None if no source has a sample to give."""
         if weights is not self._asked and (weights != self._asked).any():
             self._asked = weights
@@ -61,19 +61,19 @@ class Mixer:
         if not work.cutter[DRAWN]:
             return None
 
-        before, ends = self.place, work.ends()
+        before, ends = self.cursor, work.ends()
         given = self._queues.table[:, GIVEN_SAMPLES:].copy()
-        self.place = Place(
+        self.cursor = Cursor(
             step=before.step + len(ends),
             tokens=before.tokens + int((given[:, TOKENS] - before.given[:, TOKENS]).sum()),
             given=given,
             credits=Credits(self._credits.values, self._credits.draws),
-            stretches=self._queues.stretches,
+            samplers=self._queues.samplers,
             scale=before.scale,
             removed=before.removed,
         )
         samples = Samples(self._names, work.table())
-        return Cut(samples, ends, weights, work.windows, before, self.place)
+        return StepRange(samples, ends, weights, work.windows, before, self.cursor)
 
     def _weigh(self) -> None:
         """Round the weights of the sources that have not ended, and close the others' accounts."""
@@ -110,7 +110,7 @@ class Mixer:
         return True
 
     def _slide(self, source: int, work: "_Work") -> None:
-        last = self._queues.stretches[source]
+        last = self._queues.samplers[source]
         if isinstance(last, WindowDraw):
             window = self._sliders[source].after(last, work.closed)
             self._queues.go_on_to(source, window)
@@ -140,13 +140,13 @@ class Mixer:
 
     def _next_step(self, source: int, size: int) -> int:
         """Return the measure of the step that a source would give, as far as a window's edge."""
-        stretch = self._queues.stretches[source]
+        sampler = self._queues.samplers[source]
         position = int(self._queues.table[source, GIVEN_SAMPLES])
-        if position >= stretch.stop:
+        if position >= sampler.stop:
             return 1
         if self._next_steps.get(source, ())[:2] != (position, size):
             count = 256 if self._counts_tokens else size
-            table = table_of(stretch, source, position, count)
+            table = table_of(sampler, source, position, count)
             while self._counts_tokens:
                 tokens = np.cumsum(table[:, STOP] - table[:, START])
                 fit = int(tokens.searchsorted(size, side="right"))
@@ -154,8 +154,8 @@ class Mixer:
                     table = table[: max(fit, 1)]
                     break
                 count *= 4
-                table = table_of(stretch, source, position, count)
-            measure = int(self._measures[source].whole(table, position, self.place.scale).sum())
+                table = table_of(sampler, source, position, count)
+            measure = int(self._measures[source].whole(table, position, self.cursor.scale).sum())
             self._next_steps[source] = position, size, measure
         return self._next_steps[source][2]
 

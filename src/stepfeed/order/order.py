@@ -9,15 +9,15 @@ import numpy as np
 from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.errors import SettingError, suggest
+from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.measures import Measure, choose_scale
 from stepfeed.order.mixer import Mixer
-from stepfeed.order.place import Cut, Place
-from stepfeed.order.sources import open_sources
+from stepfeed.order.samplers import ENDLESS, first_sampler
 from stepfeed.order.steering import Steering
-from stepfeed.order.stretches import ENDLESS, first_stretch
 from stepfeed.order.windows import NotReadyError, Slider, WindowView
 from stepfeed.recipe.model import Recipe
 from stepfeed.sampling.credits import Credits
+from stepfeed.sources.source import open_sources
 
 _REPLAYED_AT_ONCE = 2**14  # samples; more would leave the processor's cache
 
@@ -44,12 +44,12 @@ class Order:
             for number, source in enumerate(sources)
             if source.spec.window is not None
         }
-        self.start = Place(
+        self.start = Cursor(
             step=0,
             tokens=0,
             given=np.zeros((len(sources), 3), np.int64),
             credits=Credits.of([0] * len(sources)),
-            stretches=tuple(map(first_stretch, sources)),
+            samplers=tuple(map(first_sampler, sources)),
             scale=choose_scale(recipe.blend.by, self.measures),
         )
         self._mixer: Mixer | None = None
@@ -58,57 +58,63 @@ class Order:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_mixer": None}
 
-    def after(self, place: Place, closed: Event | None = None, steps: int = 1) -> Cut | None:
-        """Return from one to `steps` steps after `place`, or None at the run's end."""
-        left = (self.recipe.steps or ENDLESS) - place.step
+    def after(
+        self, cursor: Cursor, closed: Event | None = None, steps: int = 1
+    ) -> StepRange | None:
+        """Return from one to `steps` steps after `cursor`, or None at the run's end."""
+        left = (self.recipe.steps or ENDLESS) - cursor.step
         if left <= 0:
             return None
-        weights, size, steps = self.steering.at(place.step, place.tokens, min(steps, left))
+        weights, size, steps = self.steering.at(cursor.step, cursor.tokens, min(steps, left))
         mixer, self._mixer = self._mixer, None
-        if mixer is None or mixer.place is not place:
-            mixer = Mixer(self.sources, self.measures, self._sliders, place)
-        cut = mixer.cut(weights, size, steps, closed)
-        if cut is None:
-            self._explain_end(place)
+        if mixer is None or mixer.cursor is not cursor:
+            mixer = Mixer(self.sources, self.measures, self._sliders, cursor)
+        step_range = mixer.cut(weights, size, steps, closed)
+        if step_range is None:
+            self._explain_end(cursor)
         else:
             self._mixer = mixer
-        return cut
+        return step_range
 
     def replay(
-        self, place: Place, stop: int = ENDLESS, closed: Event | None = None
-    ) -> Iterator[Cut]:
-        """Yield the steps from `place` to step `stop` or the run's end, many at a time."""
+        self, cursor: Cursor, stop: int = ENDLESS, closed: Event | None = None
+    ) -> Iterator[StepRange]:
+        """Yield the steps from `cursor` to step `stop` or the run's end, many at a time."""
         steps = 1
-        while place.step < stop:
+        while cursor.step < stop:
             try:
-                cut = self.after(place, closed, min(steps, stop - place.step))
+                step_range = self.after(cursor, closed, min(steps, stop - cursor.step))
             except NotReadyError:
                 if steps == 1:
                     raise
                 steps = 1  # some of those steps may be there
                 continue
-            if cut is None:
+            if step_range is None:
                 return
-            yield cut
-            place = cut.after
+            yield step_range
+            cursor = step_range.after
             steps = max(
-                1, min(2 * len(cut.ends), len(cut.ends) * _REPLAYED_AT_ONCE // len(cut.samples))
+                1,
+                min(
+                    2 * len(step_range.ends),
+                    len(step_range.ends) * _REPLAYED_AT_ONCE // len(step_range.samples),
+                ),
             )
 
-    def advance(self, place: Place, stop: int = ENDLESS, closed: Event | None = None) -> Place:
+    def advance(self, cursor: Cursor, stop: int = ENDLESS, closed: Event | None = None) -> Cursor:
         """Return the place just before step `stop`, or the run's end if that comes first."""
-        for cut in self.replay(place, stop, closed):
-            place = cut.after
-        return place
+        for step_range in self.replay(cursor, stop, closed):
+            cursor = step_range.after
+        return cursor
 
     def may_be_drawn(self, source: int) -> bool:
         return self.sources[source].spec.weight != 0
 
-    def is_over(self, place: Place) -> bool:
-        """Return whether the run is known to have no step after `place`."""
+    def is_over(self, cursor: Cursor) -> bool:
+        """Return whether the run is known to have no step after `cursor`."""
         if self.recipe.steps is not None:
-            return place.step >= self.recipe.steps
-        return all(place.has_ended(s) or not self.may_be_drawn(s) for s in range(len(self.names)))
+            return cursor.step >= self.recipe.steps
+        return all(cursor.has_ended(s) or not self.may_be_drawn(s) for s in range(len(self.names)))
 
     def window(self, name: str, index: int) -> WindowView:
         windowed = {self.names[number]: slider for number, slider in self._sliders.items()}
@@ -124,25 +130,25 @@ class Order:
             targets[where] = self.sources[source].targets(rows, starts, stops)
         return targets
 
-    def _explain_end(self, place: Place) -> None:
-        weights = self.steering.at(place.step, place.tokens)[0]
+    def _explain_end(self, cursor: Cursor) -> None:
+        weights = self.steering.at(cursor.step, cursor.tokens)[0]
         paused = [
             repr(name)
             for number, name in enumerate(self.names)
             if number in self.steering.scheduled
             and not weights[number]
-            and not place.has_ended(number)
+            and not cursor.has_ended(number)
         ]
         why = f"; {', '.join(paused)} still had data, but a weight of 0" if paused else ""
-        if place.step == 0 and not weights.any():
+        if cursor.step == 0 and not weights.any():
             raise SettingError("every weight is 0 at step 0: raise at least one")
         if self.recipe.steps is not None:
             raise RanOutError(
-                f"the data runs out after {place.step:,} steps, but steps is {self.recipe.steps:,}"
+                f"the data runs out after {cursor.step:,} steps, but steps is {self.recipe.steps:,}"
                 f"{why}: lower steps or leave it out, or give a source more epochs or windows"
             )
-        if paused and place.step != self._explained_end:  # `len` and prefetch come here too
-            self._explained_end = place.step
+        if paused and cursor.step != self._explained_end:  # `len` and prefetch come here too
+            self._explained_end = cursor.step
             logging.getLogger("stepfeed").warning(
-                f"stepfeed: the run ends at step {place.step:,}{why}"
+                f"stepfeed: the run ends at step {cursor.step:,}{why}"
             )

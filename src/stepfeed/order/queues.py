@@ -5,42 +5,42 @@ from collections.abc import Sequence
 import numpy as np
 
 from stepfeed._samples import SOURCE, START, STOP
+from stepfeed.order.cursor import Cursor
 from stepfeed.order.measures import Measure
-from stepfeed.order.place import Place
-from stepfeed.order.stretches import Stretch
+from stepfeed.order.samplers import Sampler
 from stepfeed.sampling.blend import BLIND, GIVEN_SAMPLES, HEAD, PENDING_MEASURE, PENDING_SIZE, TAIL
 
 _FIRST_BLOCK = 64  # blocks start small, so that the first step comes at once
 
 
 class Queues:
-    def __init__(self, measures: Sequence[Measure], place: Place) -> None:
+    def __init__(self, measures: Sequence[Measure], cursor: Cursor) -> None:
         count = len(measures)
         self._measures = measures
-        self._scale = place.scale
+        self._scale = cursor.scale
         self._depth = min(max(2**20 // count, 256), 2**13)
         self._blocks = [_FIRST_BLOCK] * count
         self.samples = np.empty((count * self._depth, 5), np.int64)
         self.pending = np.empty((count * self._depth, 2), np.int64)
         self.table = np.zeros((count, 6), np.int64)
-        self.table[:, GIVEN_SAMPLES:] = place.given
-        self.stretches = place.stretches
-        self.ended = np.array([place.has_ended(source) for source in range(count)])
+        self.table[:, GIVEN_SAMPLES:] = cursor.given
+        self.samplers = cursor.samplers
+        self.ended = np.array([cursor.has_ended(source) for source in range(count)])
 
     def fill(self, source: int) -> None:
         """Refill an empty queue; or note that its source has ended, or is at a window's edge."""
-        stretch, queue = self.stretches[source], self.table[source]
+        sampler, queue = self.samplers[source], self.table[source]
         position = int(queue[GIVEN_SAMPLES])
-        count = min(self._blocks[source], stretch.stop - position)
+        count = min(self._blocks[source], sampler.stop - position)
         if count <= 0:
-            self.ended[source] = stretch.is_last
+            self.ended[source] = sampler.is_last
             queue[BLIND] = True
             return
         self._blocks[source] = min(4 * self._blocks[source], self._depth)
         head = source * self._depth
         samples, pending = self.samples[head : head + count], self.pending[head : head + count]
         samples[:, SOURCE] = source
-        stretch.write(position, samples)
+        sampler.write(position, samples)
         np.subtract(samples[:, STOP], samples[:, START], out=pending[:, PENDING_SIZE])
         pending[:, PENDING_MEASURE] = self._measures[source].whole(samples, position, self._scale)
         queue[HEAD], queue[TAIL] = head, head + count
@@ -50,7 +50,7 @@ class Queues:
         for source in np.flatnonzero(wanted & (table[:, HEAD] == table[:, TAIL])).tolist():
             self.fill(source)
 
-    def go_on_to(self, source: int, stretch: Stretch) -> None:
+    def go_on_to(self, source: int, sampler: Sampler) -> None:
         """Start a source's next stretch. The blend stays blind to it until its first sample."""
-        self.stretches = (*self.stretches[:source], stretch, *self.stretches[source + 1 :])
+        self.samplers = (*self.samplers[:source], sampler, *self.samplers[source + 1 :])
         self.fill(source)

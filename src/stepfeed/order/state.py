@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._digest import digest
 from stepfeed._seal import seal, unseal
 from stepfeed.errors import StateError, suggest
-from stepfeed.indexing.cache import digest
+from stepfeed.order.cursor import MEASURE, Cursor
 from stepfeed.order.order import Order
-from stepfeed.order.place import MEASURE, Place
-from stepfeed.order.sources import OpenSource
-from stepfeed.order.stretches import Epochs, Stretch, WindowDraw, first_stretch
+from stepfeed.order.samplers import Epochs, Sampler, WindowDraw, first_sampler
 from stepfeed.recipe.model import Recipe
 from stepfeed.sampling.credits import Credits
 from stepfeed.schedules._schedule import as_schedule
+from stepfeed.sources.source import OpenSource
 
 _KIND = "stepfeed.feed"
 _FORMAT = 1
@@ -28,29 +28,29 @@ _BLEND = (*_ACCOUNTING, "temperature")
 _WINDOW = ("episodes", "stride", "samples", "start", "min_episodes", "count", "latest")
 
 
-def save(order: Order, place: Place) -> dict[str, Any]:
-    sources = {name: dict(record) for name, record in place.removed.items()}
-    accounts = zip(place.stretches, place.given.tolist(), place.credits.as_ints(), strict=True)
-    for stretch, given, credit in accounts:
-        record = _marks(stretch) | _edits(stretch.source) | {"given": given, "credit": credit}
-        if isinstance(stretch, Epochs):
-            record["extent"] = stretch.extent
+def save(order: Order, cursor: Cursor) -> dict[str, Any]:
+    sources = {name: dict(record) for name, record in cursor.removed.items()}
+    accounts = zip(cursor.samplers, cursor.given.tolist(), cursor.credits.as_ints(), strict=True)
+    for sampler, given, credit in accounts:
+        record = _marks(sampler) | _edits(sampler.source) | {"given": given, "credit": credit}
+        if isinstance(sampler, Epochs):
+            record["extent"] = sampler.extent
         else:
-            bounds = stretch.index, stretch.begin, stretch.fresh, stretch.end
-            record["at"] = [*bounds, stretch.first, stretch.stop, int(stretch.is_last)]
-        sources[stretch.source.name] = record
+            bounds = sampler.index, sampler.begin, sampler.fresh, sampler.end
+            record["at"] = [*bounds, sampler.first, sampler.stop, int(sampler.is_last)]
+        sources[sampler.source.name] = record
     body = {
-        "step": place.step,
-        "tokens": place.tokens,
-        "draws": place.credits.draws,
-        "scale": place.scale,
+        "step": cursor.step,
+        "tokens": cursor.tokens,
+        "draws": cursor.credits.draws,
+        "scale": cursor.scale,
         "recipe": _settings(order.recipe),
         "sources": dict(sorted(sources.items())),
     }
     return seal(_KIND, _FORMAT, body)
 
 
-def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Place, list[str]]:
+def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, list[str]]:
     """Return the place that a state stands for, and what has been edited since it was saved."""
     saved = unseal(_KIND, _FORMAT, state)
     records, then, now = saved["sources"], saved["recipe"], _settings(order.recipe)
@@ -66,15 +66,15 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Place, list
         )
 
     changes = _differences(then, now, (*now, *then))
-    stretches, given, credits = [], np.zeros_like(order.start.given), []
+    samplers, given, credits = [], np.zeros_like(order.start.given), []
     for number, source in enumerate(order.sources):
         record = records.pop(source.name, None)
         credits.append(record["credit"] if record else 0)
         if record is None or source.name in reset:
-            stretches.append(first_stretch(source))
+            samplers.append(first_sampler(source))
             changes.append(f"source {source.name!r} {'starts again' if record else 'is new'}")
             continue
-        stretches.append(_stretch(source, record, then, now))
+        samplers.append(_sampler(source, record, then, now))
         given[number] = record["given"]
         edits = _differences(record, _edits(source), ("weight", "epochs", "window"))
         changes += [f"source {source.name!r}: {edit}" for edit in edits]
@@ -91,13 +91,15 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Place, list
         for record in removed.values():
             record["given"][MEASURE] = 0
     accounts = Credits.of(credits, saved["draws"])
-    place = Place(saved["step"], saved["tokens"], given, accounts, tuple(stretches), scale, removed)
-    return place, changes
+    cursor = Cursor(
+        saved["step"], saved["tokens"], given, accounts, tuple(samplers), scale, removed
+    )
+    return cursor, changes
 
 
-def _stretch(
+def _sampler(
     source: OpenSource, record: dict[str, Any], then: dict[str, Any], now: dict[str, Any]
-) -> Stretch:
+) -> Sampler:
     """Return where a source was, or refuse if that place has lost its meaning."""
 
     def refusal(reason: str) -> StateError:
@@ -111,29 +113,29 @@ def _stretch(
         raise refusal("; ".join(edits) or f"one of {', '.join(_FIXED)} changed while it was away")
     if ("at" in record) != (source.spec.window is not None):
         raise refusal("its window was " + ("removed" if "at" in record else "added"))
-    stretch: Stretch
+    sampler: Sampler
     if source.spec.window is None:
-        stretch = Epochs(source, min(record["extent"], source.extent))
+        sampler = Epochs(source, min(record["extent"], source.extent))
     else:
         index, begin, fresh, end, first, stop, was_last = record["at"]
         is_last = bool(was_last)
         if record.get("window") != _edits(source)["window"]:
             is_last = index + 1 >= (source.spec.window.count or np.inf)
-        stretch = WindowDraw(source, index, begin, fresh, end, first, stop, is_last)
-    if record["data"] != _marks(stretch)["data"]:
+        sampler = WindowDraw(source, index, begin, fresh, end, first, stop, is_last)
+    if record["data"] != _marks(sampler)["data"]:
         edits = _differences(then, now, ("tokenizer",))
         raise refusal("; ".join(edits) or "it has other data, or another field, sizes or tokenizer")
-    if isinstance(stretch, Epochs) and stretch.extent < source.extent:
+    if isinstance(sampler, Epochs) and sampler.extent < source.extent:
         logging.getLogger("stepfeed").warning(
             f"stepfeed: source {source.name!r} has grown to {source.extent:,} episodes, and goes "
-            f"on over its first {stretch.extent:,}; reset it or give it a window to use the rest"
+            f"on over its first {sampler.extent:,}; reset it or give it a window to use the rest"
         )
-    return stretch
+    return sampler
 
 
-def _marks(stretch: Stretch) -> dict[str, Any]:
-    source = stretch.source
-    survey = stretch.pieces.survey if isinstance(stretch, Epochs) else None
+def _marks(sampler: Sampler) -> dict[str, Any]:
+    source = sampler.source
+    survey = sampler.pieces.survey if isinstance(sampler, Epochs) else None
     column = source.spec.sizes if isinstance(source.spec.sizes, str) else None
     data = digest(source.fingerprint, column, survey and (survey.pieces, survey.tokens))
     return {"data": data[:16], "rules": _rules(source)}

@@ -10,10 +10,10 @@ from threading import Event
 from stepfeed._samples import Samples
 from stepfeed.errors import DataError, SettingError, StepfeedError, WaitTimeoutError
 from stepfeed.order.journal import Journal
-from stepfeed.order.sources import OpenSource
+from stepfeed.order.samplers import WindowDraw, table_of
 from stepfeed.order.steering import count_at, curve
-from stepfeed.order.stretches import WindowDraw, table_of
 from stepfeed.recipe.model import Window
+from stepfeed.sources.source import OpenSource
 
 _LONGEST_POLL = 0.25  # seconds
 _NOTICE_EVERY = 30.0

@@ -13,8 +13,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentF
 
 from stepfeed._samples import Samples
 from stepfeed.batching.plan import Plan
-from stepfeed.order.place import MEASURE, SAMPLES
-from stepfeed.order.stretches import Epochs
+from stepfeed.order.cursor import MEASURE, SAMPLES
+from stepfeed.order.samplers import Epochs
 from stepfeed.report.replay import BINS_PER_OCTAVE, Replay
 
 COLOURS = ("#2f6fb5", "#e58a1f", "#2e9c6a", "#c8443f", "#8a62b8", "#25a3b5", "#b5892b", "#d46aa5")
@@ -40,7 +40,7 @@ class Charts:
         self._replay = replay
         self._steps = np.array([mark.step for mark in replay.marks])
         self._given = np.array([mark.given for mark in replay.marks])
-        largest = np.argsort(-replay.place.given[:, MEASURE], kind="stable")[: len(COLOURS)]
+        largest = np.argsort(-replay.cursor.given[:, MEASURE], kind="stable")[: len(COLOURS)]
         self.colours = dict(zip(sorted(largest.tolist()), COLOURS, strict=False))
 
     def shares(self) -> str:
@@ -61,9 +61,9 @@ class Charts:
     def epochs(self) -> str | None:
         figure, axes = _chart("step")
         for source, colour in self.colours.items():
-            if isinstance(stretch := self._replay.place.stretches[source], Epochs):
+            if isinstance(sampler := self._replay.cursor.samplers[source], Epochs):
                 axes.plot(
-                    self._steps, self._given[:, source, SAMPLES] / len(stretch.pieces), colour
+                    self._steps, self._given[:, source, SAMPLES] / len(sampler.pieces), colour
                 )
         axes.set_ylim(bottom=0)
         return _svg(figure) if axes.lines else None
@@ -96,7 +96,7 @@ class Charts:
         for source in sorted(self._replay.marks[-1].windows)[: len(COLOURS)]:
             marks = [mark for mark in self._replay.marks if source in mark.windows]
             begins, ends = np.array([mark.windows[source] for mark in [*marks, marks[-1]]]).T
-            steps = [*(mark.step for mark in marks), self._replay.place.step]
+            steps = [*(mark.step for mark in marks), self._replay.cursor.step]
             colour = self.colours.get(source, OTHERS)
             axes.fill_between(steps, begins, ends, step="post", color=colour, alpha=0.45, lw=0)
         axes.set_ylabel("episode")

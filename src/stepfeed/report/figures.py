@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepfeed.order.outlook import rate_at
-from stepfeed.order.place import MEASURE
+from stepfeed.order.cursor import MEASURE
+from stepfeed.order.run_length import rate_at
+from stepfeed.order.samplers import Epochs
 from stepfeed.order.steering import Curve
-from stepfeed.order.stretches import Epochs
 from stepfeed.report.replay import Replay
 
 
@@ -49,20 +49,20 @@ class RateFigures:
 
 
 def source_figures(replay: Replay, number: int) -> SourceFigures:
-    place, source = replay.place, replay.order.sources[number]
-    stretch, (samples, tokens, measure) = place.stretches[number], place.given[number].tolist()
+    cursor, source = replay.cursor, replay.order.sources[number]
+    sampler, (samples, tokens, measure) = cursor.samplers[number], cursor.given[number].tolist()
     # A window's source is found to have ended only when its next sample is asked for.
-    unasked = replay.is_complete and replay.order.recipe.steps is None and samples >= stretch.stop
-    ended = samples > 0 and (place.has_ended(number) or unasked)
+    unasked = replay.is_complete and replay.order.recipe.steps is None and samples >= sampler.stop
+    ended = samples > 0 and (cursor.has_ended(number) or unasked)
     losses = source.losses(source.pieces)
     survey = None if source.pieces is None else source.pieces.survey
-    plain = isinstance(stretch, Epochs)
+    plain = isinstance(sampler, Epochs)
     return SourceFigures(
         target_share=float(replay.owed[number] / (replay.owed.sum() or 1)),
-        share=measure / max(int(place.given[:, MEASURE].sum()), 1),
+        share=measure / max(int(cursor.given[:, MEASURE].sum()), 1),
         samples=samples,
         tokens=tokens,
-        epochs=samples / len(stretch.pieces) if plain else None,
+        epochs=samples / len(sampler.pieces) if plain else None,
         ends_at=int(replay.last_steps[number]) if ended else None,
         skipped=losses.pop("skipped"),
         truncated=losses.pop("truncated"),
@@ -94,7 +94,7 @@ def rate_curve(replay: Replay, lr: Curve | None) -> dict[int, float]:
     if lr is None or not replay.marks:
         return {}
     moments = {mark.step: mark.tokens_before for mark in replay.marks}
-    moments[replay.place.step - 1] = replay.tokens_before_last
+    moments[replay.cursor.step - 1] = replay.tokens_before_last
     return {step: rate_at(lr, step, tokens) or 0.0 for step, tokens in moments.items()}
 
 

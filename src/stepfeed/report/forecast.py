@@ -7,16 +7,16 @@ from typing import Any
 
 from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
-from stepfeed.feed.maker import check_layout
-from stepfeed.order import outlook
+from stepfeed.feed.step_builder import check_layout
+from stepfeed.order import run_length
 from stepfeed.order.order import Order
-from stepfeed.order.stretches import ENDLESS
-from stepfeed.order.vetting import check_step_sizes
+from stepfeed.order.samplers import ENDLESS
+from stepfeed.order.validation import check_step_sizes
 from stepfeed.recipe.model import Recipe
 from stepfeed.report import figures
 from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
-from stepfeed.report.regrets import regrets
 from stepfeed.report.replay import Replay, replay_bar
+from stepfeed.report.warnings import find_warnings
 
 ENDLESS_HORIZON = 10_000  # steps
 
@@ -68,13 +68,13 @@ def forecast(
     if layout is not None:
         check_layout(order, layout)
     check_step_sizes(order, order.start)
-    lr = outlook.learning_rate(order, order.start)
+    lr = run_length.learning_rate(order, order.start)
     stop = horizon(order, steps)
     replay = Replay(order, layout, dp_size)
     with replay_bar(0, stop) as advance:
         replay.run(stop, advance)
 
-    place = replay.place
+    cursor = replay.cursor
     sources = {
         name: figures.source_figures(replay, number) for number, name in enumerate(order.names)
     }
@@ -83,24 +83,24 @@ def forecast(
     rate = figures.rate_figures(rates, lr)
     notes = []
     if replay.is_cut_short:
-        notes.append(f"the run goes on; this is its first {place.step:,} steps")
+        notes.append(f"the run goes on; this is its first {cursor.step:,} steps")
     if replay.is_waiting:
         notes.append(
-            f"the run goes on in windows that are not there yet, after {place.step:,} steps"
+            f"the run goes on in windows that are not there yet, after {cursor.step:,} steps"
         )
-    if batching is not None and batching.steps < place.step:
+    if batching is not None and batching.steps < cursor.step:
         notes.append(
             f"batching is measured on a sample of {batching.steps:,} steps; the rest is exact"
         )
     return Forecast(
-        steps=place.step,
-        tokens=place.tokens,
+        steps=cursor.step,
+        tokens=cursor.tokens,
         samples=sum(source.samples for source in sources.values()),
         sources=sources,
         batching=batching,
         static_batching=figures.batching_figures([mark.static for mark in replay.marks], dp_size),
         lr=rate,
-        warnings=list(regrets(replay, sources, batching, rate)),
+        warnings=list(find_warnings(replay, sources, batching, rate)),
         notes=notes,
         _replay=replay,
         _rates=rates,
@@ -111,7 +111,7 @@ def horizon(order: Order, steps: int | None, first: int = 0) -> int:
     """Return the step at which to stop looking: as asked, or else the end, if there is one."""
     if steps is not None:
         return min(whole_number("steps", steps), order.recipe.steps or ENDLESS)
-    endless = outlook.has_endless_source(order, order.start)
+    endless = run_length.has_endless_source(order, order.start)
     return order.recipe.steps or (first + ENDLESS_HORIZON if endless else ENDLESS)
 
 

@@ -10,42 +10,47 @@ import numpy as np
 from stepfeed.batching.layout import Layout
 from stepfeed.collate.tokens import ids_of, is_token_sample
 from stepfeed.errors import SettingError, suggest
-from stepfeed.feed.maker import lay_out, reader_of
-from stepfeed.indexing.tokenizer import load_tokenizer
+from stepfeed.feed.reader import reader_of
+from stepfeed.feed.step_builder import lay_out
+from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.order import Order
-from stepfeed.order.outlook import learning_rate, rate_at
-from stepfeed.order.place import Cut, Place
+from stepfeed.order.run_length import learning_rate, rate_at
 from stepfeed.order.windows import NotReadyError
 from stepfeed.report.replay import replay_bar
+from stepfeed.tokenization.tokenizer import load_tokenizer
 
 
 def describe_step(
-    order: Order, place: Place, index: int, layout: Layout | None, dp_size: int
+    order: Order, cursor: Cursor, index: int, layout: Layout | None, dp_size: int
 ) -> dict[str, Any]:
-    """Return step `index` of the run that goes on from `place`, as plain JSON."""
-    cut = _find_step(order, place, index)
+    """Return step `index` of the run that goes on from `cursor`, as plain JSON."""
+    step_range = _find_step(order, cursor, index)
     decode = _Decoder(order)
-    examples = reader_of(order, None).examples(cut.samples)
+    examples = reader_of(order, None).examples(step_range.samples)
     samples = [
         sample._asdict()
         | {"size": sample.stop - sample.start, "origin": order.sources[source].origin(sample.row)}
         | {"text": decode(example)}
-        for sample, source, example in zip(cut.samples, cut.samples.sources, examples, strict=True)
+        for sample, source, example in zip(
+            step_range.samples, step_range.samples.sources, examples, strict=True
+        )
     ]
-    for rank, micro_batches in enumerate(lay_out(order, cut, layout, dp_size) if layout else ()):
+    for rank, micro_batches in enumerate(
+        lay_out(order, step_range, layout, dp_size) if layout else ()
+    ):
         for slot, micro in enumerate(micro_batches):
             for position in micro.indices:
                 samples[position] |= {"rank": rank, "slot": slot}
     return {
         "step": index,
-        "lr": rate_at(learning_rate(order, place), index, cut.before.tokens),
-        "tokens": cut.after.tokens - cut.before.tokens,
+        "lr": rate_at(learning_rate(order, cursor), index, step_range.before.tokens),
+        "tokens": step_range.after.tokens - step_range.before.tokens,
         "samples": samples,
     }
 
 
-def find_row(order: Order, place: Place, name: str, row: int, stop: int) -> dict[str, Any]:
-    """Return every sighting of a row in the steps from `place` to `stop`, as plain JSON."""
+def find_row(order: Order, cursor: Cursor, name: str, row: int, stop: int) -> dict[str, Any]:
+    """Return every sighting of a row in the steps from `cursor` to `stop`, as plain JSON."""
     if name not in order.names:
         raise SettingError(f"no source is named {name!r}: {suggest(name, order.names)}")
     number = order.names.index(name)
@@ -58,40 +63,44 @@ def find_row(order: Order, place: Place, name: str, row: int, stop: int) -> dict
         raise SettingError(
             f"source {name!r} has rows {rows.start:,} to {rows.stop - 1:,}, not {row:,}"
         )
-    sightings, reached = [], place.step
+    sightings, reached = [], cursor.step
     try:
-        for cut in _replay(order, place, stop):
-            reached = cut.after.step
-            for at in np.flatnonzero((cut.samples.rows == row) & (cut.samples.sources == number)):
-                step = cut.before.step + int(cut.ends.searchsorted(at, side="right"))
-                _, _, start, end, epoch = cut.samples[int(at)]
+        for step_range in _replay(order, cursor, stop):
+            reached = step_range.after.step
+            for at in np.flatnonzero(
+                (step_range.samples.rows == row) & (step_range.samples.sources == number)
+            ):
+                step = step_range.before.step + int(step_range.ends.searchsorted(at, side="right"))
+                _, _, start, end, epoch = step_range.samples[int(at)]
                 sightings.append({"step": step, "start": start, "stop": end, "epoch": epoch})
     except NotReadyError:
         pass  # the windows that are there have been searched
-    return {"source": name, "row": row, "searched": [place.step, reached], "seen": sightings}
+    return {"source": name, "row": row, "searched": [cursor.step, reached], "seen": sightings}
 
 
-def _find_step(order: Order, place: Place, index: int) -> Cut:
-    if index < place.step:
+def _find_step(order: Order, cursor: Cursor, index: int) -> StepRange:
+    if index < cursor.step:
         raise SettingError(
-            f"the state stands before step {place.step:,}, and cannot go back to {index:,}: "
+            f"the state stands before step {cursor.step:,}, and cannot go back to {index:,}: "
             "give an earlier state, or none"
         )
     steps = order.recipe.steps
     with _without_waiting(index):
-        for cut in _replay(order, place, index) if steps is None or index < steps else ():
-            place = cut.after
-        found = order.after(place) if place.step == index else None
+        for step_range in _replay(order, cursor, index) if steps is None or index < steps else ():
+            cursor = step_range.after
+        found = order.after(cursor) if cursor.step == index else None
     if found is None:
-        raise SettingError(f"there is no step {index:,}: the last is {(steps or place.step) - 1:,}")
+        raise SettingError(
+            f"there is no step {index:,}: the last is {(steps or cursor.step) - 1:,}"
+        )
     return found
 
 
-def _replay(order: Order, place: Place, stop: int) -> Iterator[Cut]:
-    with replay_bar(place.step, stop) as advance:
-        for cut in order.replay(place, stop):
-            advance(len(cut.ends))
-            yield cut
+def _replay(order: Order, cursor: Cursor, stop: int) -> Iterator[StepRange]:
+    with replay_bar(cursor.step, stop) as advance:
+        for step_range in order.replay(cursor, stop):
+            advance(len(step_range.ends))
+            yield step_range
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.batching.layout import Layout
 from stepfeed.batching.plan import Plan
-from stepfeed.feed.maker import lay_out
+from stepfeed.feed.step_builder import lay_out
+from stepfeed.order.cursor import MEASURE, StepRange
 from stepfeed.order.order import Order, RanOutError
-from stepfeed.order.place import MEASURE, Cut
-from stepfeed.order.stretches import ENDLESS, WindowDraw
+from stepfeed.order.samplers import ENDLESS, WindowDraw
 from stepfeed.order.windows import NotReadyError
 from stepfeed.report.static import static_plan
 
@@ -61,7 +61,7 @@ class Replay:
         self.order = order
         self.layout = layout
         self.dp_size = dp_size
-        self.place = order.start
+        self.cursor = order.start
         self.tokens_before_last = 0  # the last step's start
         self.marks: list[Mark] = []
         self._examples: list[Example] = []
@@ -80,19 +80,19 @@ class Replay:
         """Replay the steps before `stop`, and tell `advance` of them as it goes."""
         spacing = 1
         try:
-            while (begin := self.place.step) < stop:
+            while (begin := self.cursor.step) < stop:
                 # A replay's first cut is one step, which becomes the mark.
                 next_mark = (begin // spacing + 1) * spacing
-                for cut in self.order.replay(self.place, min(next_mark, stop)):
-                    if cut.before.step % spacing == 0:
-                        self._mark(cut)
-                    self._count(cut)
-                if self.place.step == begin:
+                for step_range in self.order.replay(self.cursor, min(next_mark, stop)):
+                    if step_range.before.step % spacing == 0:
+                        self._mark(step_range)
+                    self._count(step_range)
+                if self.cursor.step == begin:
                     return
                 if len(self.marks) > _MOST_MARKS:
                     spacing, self.marks = 2 * spacing, self.marks[::2]
-                advance(self.place.step - begin)
-            self.is_cut_short = not self.order.is_over(self.place)
+                advance(self.cursor.step - begin)
+            self.is_cut_short = not self.order.is_over(self.cursor)
         except RanOutError as error:
             self.ran_out = error
         except NotReadyError:
@@ -107,35 +107,42 @@ class Replay:
         ranked = sorted(self._examples, key=lambda example: example.static.metrics["padding"])
         return ranked[len(ranked) // 2] if ranked else None
 
-    def _count(self, cut: Cut) -> None:
-        self.place, sources = cut.after, cut.samples.sources
+    def _count(self, step_range: StepRange) -> None:
+        self.cursor, sources = step_range.after, step_range.samples.sources
         self._samples += len(sources)
-        drawn = cut.after.given[:, MEASURE] - cut.before.given[:, MEASURE]
-        self.owed += cut.target_shares * float(drawn.sum())
-        steps = np.arange(cut.before.step, cut.after.step)
-        counts, sizes = np.diff(cut.ends, prepend=0), cut.samples.sizes
+        drawn = step_range.after.given[:, MEASURE] - step_range.before.given[:, MEASURE]
+        self.owed += step_range.target_shares * float(drawn.sum())
+        steps = np.arange(step_range.before.step, step_range.after.step)
+        counts, sizes = np.diff(step_range.ends, prepend=0), step_range.samples.sizes
         self.last_steps[sources] = steps.repeat(counts)
-        self.tokens_before_last = cut.after.tokens - int(sizes[-counts[-1] :].sum())
+        self.tokens_before_last = step_range.after.tokens - int(sizes[-counts[-1] :].sum())
         bins = np.ceil(np.log2(np.maximum(sizes, 1)) * BINS_PER_OCTAVE).astype(np.int64)
         np.add.at(self.histograms.reshape(-1), sources * _BINS + bins, 1)
-        for window in cut.windows:
+        for window in step_range.windows:
             source = self.order.names.index(window.source.name)
             self.windows[source] += 1
             self.windowed_rows[source] += window.new_rows
 
-    def _mark(self, cut: Cut) -> None:
+    def _mark(self, step_range: StepRange) -> None:
         windows = {
-            source: (stretch.begin, stretch.end)
-            for source, stretch in enumerate(cut.after.stretches)
-            if isinstance(stretch, WindowDraw) and stretch.index >= 0
+            source: (sampler.begin, sampler.end)
+            for source, sampler in enumerate(step_range.after.samplers)
+            if isinstance(sampler, WindowDraw) and sampler.index >= 0
         }
-        mark = Mark(cut.before.step, cut.before.tokens, cut.after.given, windows, None, None)
+        mark = Mark(
+            step_range.before.step,
+            step_range.before.tokens,
+            step_range.after.given,
+            windows,
+            None,
+            None,
+        )
         self.marks.append(mark)
         if self.layout is None or self._laid_out > max(_ALWAYS_LAID_OUT, self._samples // 50):
             return
-        self._laid_out += len(cut.samples)
-        plan = lay_out(self.order, cut, self.layout, self.dp_size)
-        static = static_plan(cut.samples.sizes, self._longest, self.layout, self.dp_size)
+        self._laid_out += len(step_range.samples)
+        plan = lay_out(self.order, step_range, self.layout, self.dp_size)
+        static = static_plan(step_range.samples.sizes, self._longest, self.layout, self.dp_size)
         mark.planned, mark.static = plan.metrics, static.metrics
         if not self._examples or (len(self._examples) < 25 and self._laid_out < 100_000):
-            self._examples.append(Example(mark.step, cut.samples, plan, static))
+            self._examples.append(Example(mark.step, step_range.samples, plan, static))

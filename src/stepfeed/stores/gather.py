@@ -7,9 +7,8 @@ them and any integer type. Every row is checked against its shard's bounds befor
 import numpy as np
 
 from stepfeed._jit import kernel
-from stepfeed._types import Ints
-from stepfeed.collate.tokens import IGNORED
-from stepfeed.stores.addresses import load, prefetch, store
+from stepfeed._types import IGNORED, Ints
+from stepfeed.stores.intrinsics import load, prefetch, store
 
 # The table has a row for each shard. An array takes two columns, its address and then its type;
 # address 0 means that the shard has no such array.

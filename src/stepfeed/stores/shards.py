@@ -13,8 +13,8 @@ from pydantic_core import from_json
 
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, StoreError
+from stepfeed.storage.mapping import map_file
 from stepfeed.stores import shard_format as names
-from stepfeed.stores.mapped import map_file
 from stepfeed.stores.protocol import Column
 from stepfeed.stores.sequence import Constant
 from stepfeed.stores.tokens import TokenShard, TokenStore

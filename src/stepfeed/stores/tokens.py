@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
+from stepfeed.storage.read_ahead import ReadAhead
 from stepfeed.stores import gather
 from stepfeed.stores.protocol import Column
-from stepfeed.stores.read_ahead import ReadAhead
 
 _MOST_OPEN_SHARDS = 8192  # a process may hold about 65,000 mappings, over all its sources
 

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from stepfeed._types import Floats
+from stepfeed._types import IGNORED, Floats
 from stepfeed.batching.checks import whole_numbers
 from stepfeed.batching.layout import Layout
 from stepfeed.batching.plan import plan_step
 from stepfeed.batching.take import take
-from stepfeed.collate.tokens import IGNORED
 from stepfeed.errors import SettingError
 from stepfeed.torch.leaks import LeakError, trial_tokens
 from stepfeed.torch.losses import LossFunction, call_loss, causal_lm_loss

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stepfeed.collate.tokens import IGNORED
+from stepfeed._types import IGNORED
 from stepfeed.errors import DataError, SettingError
 from stepfeed.torch.models import unwrap
 from stepfeed.torch.tensors import to_device

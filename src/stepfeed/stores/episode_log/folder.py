@@ -19,7 +19,7 @@ import numpy as np
 
 from stepfeed._types import Ints
 from stepfeed.errors import StoreError
-from stepfeed.stores.drafts import draft_in
+from stepfeed.storage.drafts import draft_in
 from stepfeed.stores.episode_log.manifest import MANIFEST, Entry, Manifest, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from stepfeed._types import Ints
 from stepfeed.errors import StoreError
+from stepfeed.storage.mapping import map_for_random_reads
 from stepfeed.stores.episode_columns import (
     ColumnData,
     Columns,
@@ -20,7 +21,6 @@ from stepfeed.stores.episode_columns import (
     schema_from_json,
     schema_of,
 )
-from stepfeed.stores.mapped import map_for_random_reads
 
 _EPISODE = "__episode"
 _TYPES = b"stepfeed.columns"

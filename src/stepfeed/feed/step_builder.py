@@ -1,0 +1,124 @@
+"""A step's sample ids -> this rank's batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stepfeed._digest import digest
+from stepfeed._types import Ints
+from stepfeed.batching.layout import Layout
+from stepfeed.batching.micro_batch import MicroBatch
+from stepfeed.batching.plan import Plan, plan_step
+from stepfeed.batching.weights import loss_weights
+from stepfeed.errors import SettingError
+from stepfeed.feed.step import Batch, Step
+from stepfeed.order import state
+from stepfeed.order.cursor import Cursor, StepRange
+from stepfeed.order.metrics import source_metrics, windows_of
+from stepfeed.order.order import Order
+from stepfeed.order.run_length import learning_rate, rate_at
+
+
+@dataclass
+class Planned:
+    """A step that has been laid out, and the way to its data."""
+
+    step_range: StepRange
+    plan: Plan
+    micro_batches: list[MicroBatch]
+    data: Callable[[], list[Any]] = list
+
+
+def _length_limit(layout: Layout) -> tuple[str, int]:
+    """Return the longest sample that a layout holds, and the setting to blame for it."""
+    if layout.widths:
+        return "the largest of widths", layout.longest
+    rounded = layout.longest < layout.max_tokens
+    return "max_tokens (rounded down by round_to)" if rounded else "max_tokens", layout.longest
+
+
+def check_layout(order: Order, layout: Layout) -> None:
+    """Refuse a layout that is known to be too small for some sample."""
+    if not isinstance(layout, Layout):
+        raise SettingError(f"layout must be a Layout, such as Layout(8192), not {layout!r}")
+    for source in order.sources:
+        source.check_fit(*_length_limit(layout))
+
+
+def lay_out(order: Order, step_range: StepRange, layout: Layout, dp_size: int) -> Plan:
+    """Plan a cut of one step."""
+    sizes = step_range.samples.sizes
+    if sizes.max() > layout.longest:  # only a growing store's rows can come unannounced
+        source, row, start, stop, _ = step_range.samples.table[sizes.argmax()].tolist()
+        raise order.sources[source].too_long(row, stop - start, *_length_limit(layout))
+    return plan_step(sizes, layout, dp_size)
+
+
+class StepBuilder:
+    """Makes one rank's steps, from `cursor` on."""
+
+    def __init__(self, order: Order, cursor: Cursor, layout: Layout, rank: int, size: int) -> None:
+        self._order = order
+        self._layout = layout
+        self._rank = rank
+        self._size = size
+        self._lr = learning_rate(order, cursor)
+        self._identity = digest(state.save(order, cursor), repr(layout), size)
+        self._unseen = {n for n, each in enumerate(order.sources) if not each.dataset.knows_targets}
+
+    def plan(self, step_range: StepRange) -> Planned:
+        plan = lay_out(self._order, step_range, self._layout, self._size)
+        return Planned(step_range, plan, plan[self._rank])
+
+    def finish(self, planned: Planned) -> Step:
+        order, step_range, data = self._order, planned.step_range, planned.data()
+        recipe, samples = order.recipe, step_range.samples
+        targets = self._targets(planned)
+        weights = loss_weights(targets, recipe.loss_per)
+        scale = float(weights[0]) if recipe.loss_per == "token" else None
+        batches = [
+            Batch(
+                data=each,
+                samples=samples[micro.indices],
+                weights=weights[micro.indices],
+                scale=0.0 if micro.filler else scale,
+                filler=micro.filler,
+                last=micro.last,
+            )
+            for micro, each in zip(planned.micro_batches, data, strict=True)
+        ]
+        lr, total = (
+            rate_at(self._lr, step_range.before.step, step_range.before.tokens),
+            int(targets.sum()),
+        )
+        return Step(
+            index=step_range.before.step,
+            lr=lr,
+            tokens=step_range.after.tokens - step_range.before.tokens,
+            targets=total,
+            samples=samples,
+            batches=batches,
+            source=samples[0].source if recipe.blend.per == "step" else None,
+            dp_rank=self._rank,
+            dp_size=self._size,
+            _identity=self._identity,
+            _windows=partial(windows_of, step_range),
+            _metrics=partial(_metrics, step_range, planned.plan, lr, total),
+            _state=partial(state.save, order, step_range.after),
+        )
+
+    def _targets(self, planned: Planned) -> Ints:
+        samples = planned.step_range.samples
+        if self._unseen:  # where one sample has to be looked at, let it be one of this rank's
+            own = samples[np.concatenate([micro.members for micro in planned.micro_batches])]
+            self._order.targets(own[np.unique(own.sources, return_index=True)[1]])
+            self._unseen.difference_update(samples.sources.tolist())
+        return self._order.targets(samples)
+
+
+def _metrics(step_range: StepRange, plan: Plan, lr: float | None, targets: int) -> dict[str, float]:
+    rate = {} if lr is None else {"lr": lr}
+    return {**rate, "targets": targets, **plan.metrics, **source_metrics(step_range)}

@@ -1,1 +1,0 @@
-"""Files -> batches of records, one module a format."""

@@ -1,0 +1,61 @@
+"""What a user would regret finding out only after the run."""
+
+from collections.abc import Iterator
+
+from stepfeed.order.validation import MANY_EPOCHS
+from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
+from stepfeed.report.replay import Replay
+
+_EARLY = 0.9  # of the run's steps
+_MUCH_REUSE = 16
+_MUCH_DROPPED = 0.05
+
+
+def find_warnings(
+    replay: Replay,
+    sources: dict[str, SourceFigures],
+    batching: BatchingFigures | None,
+    lr: RateFigures | None,
+) -> Iterator[str]:
+    steps = replay.cursor.step
+    if replay.ran_out is not None:
+        yield str(replay.ran_out)
+    for source in replay.order.sources if steps else ():
+        figures = sources[source.name]
+        survey = None if source.pieces is None else source.pieces.survey
+        for warning in _of_source(figures, survey.tokens if survey else 0, steps):
+            yield f"source {source.name!r} {warning}"
+    if lr is not None and lr.floor_at is not None and lr.floor_at + 1 < _EARLY * steps:
+        yield (
+            f"the learning rate is at its floor by step {lr.floor_at:,} of {steps:,}: "
+            "slow its decay, or lower stop_lr"
+        )
+    if (
+        lr is not None
+        and lr.floor is not None
+        and lr.floor < lr.peak == lr.last
+        and replay.is_complete
+    ):
+        yield "the learning rate never decays: make its decay start within the run"
+    if batching is not None and batching.fillers >= 0.5:
+        yield (
+            f"{batching.fillers:.0%} of the micro-batches are fillers, which do no work: "
+            "use larger steps, fewer ranks or a smaller count_multiple"
+        )
+
+
+def _of_source(source: SourceFigures, epoch_tokens: int, steps: int) -> Iterator[str]:
+    if not source.samples:
+        yield "is never drawn: raise its weight, or remove it"
+    if source.epochs is not None and source.epochs > MANY_EPOCHS:
+        yield f"is repeated {source.epochs:,.1f} times: lower its weight, or add data"
+    if source.reuse is not None and source.reuse > _MUCH_REUSE:
+        yield f"reuses each sample {source.reuse:,.1f} times: lower `samples`, or raise `stride`"
+    if source.ends_at is not None and source.ends_at + 1 < _EARLY * steps:
+        yield (
+            f"ends early, at step {source.ends_at:,} of {steps:,}, and the mix changes there: "
+            "give it more data, or less weight"
+        )
+    dropped = source.dropped_tokens / max(source.dropped_tokens + epoch_tokens, 1)
+    if dropped > _MUCH_DROPPED:
+        yield f"loses {dropped:.0%} of its tokens to max_length: raise it, or set oversize to split"

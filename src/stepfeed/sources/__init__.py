@@ -1,0 +1,1 @@
+"""An opened source: its sizes, targets and pieces."""

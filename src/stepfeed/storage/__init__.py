@@ -1,0 +1,1 @@
+"""Bytes: files, mappings, atomic writes and locks."""

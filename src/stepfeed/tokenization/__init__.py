@@ -1,0 +1,1 @@
+"""A record -> tokens and labels."""

@@ -1,0 +1,247 @@
+"""Text -> token ids, by bytes or by a Hugging Face tokenizer."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stepfeed._digest import digest
+from stepfeed.errors import SettingError
+from stepfeed.indexing.stamps import write_whole
+
+_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "config.json",
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)")
+_SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|eos|>", "[EOS]", "[SEP]")
+
+
+class Tokenizer(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def end_of_text(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def chat_template(self) -> str | None: ...
+
+    @property
+    def special_tokens(self) -> Mapping[str, str]: ...
+
+    def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
+        """Return each text's ids; if `framed`, with what the model adds, such as a start token."""
+
+    def decode(self, ids: ArrayLike) -> str: ...
+
+
+class ByteTokenizer:
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a text.
+
+    >>> ByteTokenizer().decode([104, 105, 256])
+    'hi<|endoftext|>'
+    """
+
+    fingerprint = "bytes"
+    end_of_text = 256
+    vocab_size = 257
+    chat_template = None
+    special_tokens: Mapping[str, str] = {}
+
+    def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def decode(self, ids: ArrayLike) -> str:
+        tokens = np.asarray(ids).tolist()
+        pieces = (bytes([token]) if token < 256 else b"<|endoftext|>" for token in tokens)
+        return b"".join(pieces).decode(errors="replace")
+
+
+class HuggingFaceTokenizer:
+    """A `tokenizer.json` and its settings. The library is loaded only once there is text."""
+
+    def __init__(self, name: str, definition: bytes, config: Mapping[str, Any]) -> None:
+        self.name = name
+        self.definition = definition
+        self.special_tokens = {
+            f"{role}_token": token["content"] if isinstance(token, dict) else token
+            for role in _SPECIAL_ROLES
+            if (token := config.get(f"{role}_token"))
+        }
+        self.chat_template = _default_template(config.get("chat_template"))
+        end_id = None if "eos_token" in self.special_tokens else config.get("eos_token_id")
+        self._end_id = end_id[0] if isinstance(end_id, list) else end_id
+        self.config = self.special_tokens | {
+            "chat_template": self.chat_template,
+            "eos_token_id": self._end_id,
+        }
+        self.fingerprint = digest(hashlib.sha256(definition).hexdigest(), self.config)
+
+    @cached_property
+    def end_of_text(self) -> int:
+        if isinstance(self._end_id, int) and self._end_id < self.vocab_size:
+            return self._end_id
+        named = self.special_tokens.get("eos_token")
+        for token in [named] if named else _USUAL_ENDS:
+            if (found := self._backend.token_to_id(token)) is not None:
+                return int(found)
+        raise SettingError(
+            f"tokenizer {self.name!r} has no end-of-text token: name one of its tokens as "
+            '{"eos_token": "..."} in a tokenizer_config.json beside it'
+        )
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
+        # Before version 1.0, the plain call also works out offsets, which we do not need.
+        encode = getattr(self._backend, "encode_batch_fast", None) or self._backend.encode_batch
+        try:
+            encodings = encode(list(texts), add_special_tokens=framed)
+        except Exception as error:  # the library raises nothing narrower
+            raise SettingError(
+                f"tokenizer {self.name!r} fails on the data ({error}): use one that covers any text"
+            ) from error
+        if encodings and hasattr(encodings[0], "ids_dlpack"):
+            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+
+    def decode(self, ids: ArrayLike) -> str:
+        return str(self._backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+    @cached_property
+    def _backend(self) -> Any:
+        import tokenizers
+
+        try:
+            backend = tokenizers.Tokenizer.from_str(_without_cuts(self.definition))
+            return backend.compile() if hasattr(backend, "compile") else backend
+        except Exception as error:  # the library raises nothing narrower
+            raise SettingError(
+                f"tokenizer {self.name!r} is not a valid tokenizer.json ({error}): save or "
+                "download it again"
+            ) from error
+
+
+def load_tokenizer(spec: Any, cache: Path | None = None) -> Tokenizer:
+    """Return the tokenizer for "bytes", a file or folder, a hub name, or a loaded tokenizer.
+
+    A hub tokenizer is copied into `cache`, so that it stays as it was and needs no network.
+    """
+    if isinstance(spec, ByteTokenizer | HuggingFaceTokenizer):
+        return spec
+    if not isinstance(spec, str | os.PathLike):
+        return _from_object(spec)
+    if spec == "bytes":
+        return ByteTokenizer()
+    name, path = str(spec), Path(spec).expanduser()
+    if path.is_dir():
+        return _from_files(name, path / "tokenizer.json")
+    if path.exists():
+        return _from_files(name, path)
+    if not (isinstance(spec, str) and _HUB_NAME.fullmatch(spec)):
+        raise SettingError(f'tokenizer {name!r} is no file or folder, hub name or "bytes"')
+    if cache is None:
+        return _from_files(name, _download(name) / "tokenizer.json")
+    folder = cache / "tokenizers" / name.replace("/", "--")
+    if not (folder / "tokenizer.json").exists():
+        folder = _keep_copy(_download(name), folder)
+    return _from_files(name, folder / "tokenizer.json")
+
+
+def share_tokenizer(tokenizer: Tokenizer, cache: Path) -> str:
+    """Return a name by which other processes can load the tokenizer, with no network."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        return "bytes"
+    folder = cache / "tokenizers" / tokenizer.fingerprint
+    write_whole(folder / "tokenizer.json", tokenizer.definition)
+    write_whole(folder / "tokenizer_config.json", json.dumps(tokenizer.config).encode())
+    return str(folder)
+
+
+def _from_object(loaded: Any) -> HuggingFaceTokenizer:
+    backend = getattr(loaded, "backend_tokenizer", loaded)
+    if not hasattr(backend, "to_str"):
+        raise SettingError(
+            f"tokenizer: a {type(loaded).__name__} cannot be used: give a hub name, a path, "
+            '"bytes", a tokenizers.Tokenizer or a fast transformers tokenizer'
+        )
+    config = dict(getattr(loaded, "special_tokens_map", {}))
+    config["chat_template"] = getattr(loaded, "chat_template", None)
+    name = getattr(loaded, "name_or_path", None) or type(loaded).__name__
+    return HuggingFaceTokenizer(name, _without_cuts(backend.to_str()).encode(), config)
+
+
+def _from_files(name: str, definition: Path) -> HuggingFaceTokenizer:
+    def beside(file: str, parse: Callable[[bytes], Any], default: Any) -> Any:
+        path = definition.with_name(file)
+        return parse(path.read_bytes()) if path.exists() else default
+
+    try:
+        config = {"eos_token_id": beside("config.json", json.loads, {}).get("eos_token_id")}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            config |= {key: value for key, value in beside(file, json.loads, {}).items() if value}
+        if template := beside("chat_template.jinja", bytes.decode, None):
+            config["chat_template"] = template
+        return HuggingFaceTokenizer(name, definition.read_bytes(), config)
+    except (OSError, ValueError, AttributeError, KeyError) as error:
+        raise SettingError(
+            f"tokenizer {name!r} cannot be read ({error}): it needs a tokenizer.json, as "
+            "save_pretrained writes"
+        ) from error
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
+    except Exception as error:  # the errors of its HTTP client come through as they are
+        raise SettingError(
+            f"tokenizer {name!r} is no local file or folder, and the Hugging Face hub did not "
+            f"give it ({type(error).__name__}): check the name, the network and your access"
+        ) from error
+
+
+def _keep_copy(download: Path, folder: Path) -> Path:
+    """Copy a download to `folder` in one move, if it can be done, and return the one to use."""
+    with suppress(OSError):  # a read-only cache, or another rank was first
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (copy := Path(scratch, "copy")).mkdir()
+            for file in _FILES:
+                if (download / file).exists():
+                    shutil.copyfile(download / file, copy / file)
+            copy.rename(folder)
+    return folder if (folder / "tokenizer.json").exists() else download
+
+
+def _without_cuts(definition: bytes | str) -> str:
+    """Clear the truncation and padding that a file may ask for: lengths are the recipe's job."""
+    return json.dumps(json.loads(definition) | {"truncation": None, "padding": None})
+
+
+def _default_template(templates: Any) -> str | None:
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    return str(template) if template else None
