@@ -154,7 +154,11 @@ def _scanned(data: Any, settings: IndexSettings, key: str | None) -> TokenSequen
     def scan() -> NDArray[Any]:
         return _sizes_and_targets(store, settings.source)
 
-    sizes, targets = cached_array(settings.cache, key, scan) if key else scan()
+    sizes, targets = (
+        cached_array(settings.cache, key, lambda: [scan().ravel()]).reshape(2, -1)
+        if key
+        else scan()
+    )
     store.sizes = sizes
     if np.any(targets != np.maximum(sizes - 1, 0)):
         store.has_labels, store.whole_targets = True, targets

@@ -167,4 +167,4 @@ def _add(hasher: Any, array: pa.Array) -> None:
 def cached_if_large(
     size: int, cache: Path, key: str, build: Callable[[], NDArray[Any]]
 ) -> NDArray[Any]:
-    return cached_array(cache, key, build) if size >= _CACHED_FROM else build()
+    return cached_array(cache, key, lambda: [build()]) if size >= _CACHED_FROM else build()

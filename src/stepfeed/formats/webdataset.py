@@ -44,7 +44,7 @@ class WebDatasetStore(TarStore):
         self._cache, self._source = settings.cache.absolute(), settings.source
         versions = [_version_of(path) for path in paths]
         self.cache_key = digest("webdataset", _FORMAT, versions, file_digest(paths[0]))
-        table = cached_array(self._cache, self.cache_key, partial(self._join_tables, executor))
+        table = cached_array(self._cache, self.cache_key, lambda: [self._join_tables(executor)])
         counts, file_sizes, digests = table[: 3 * len(paths)].reshape(3, -1)
         fingerprint = digest("webdataset", digests.tolist(), counts.tolist())
         super().__init__(paths, counts, file_sizes, table[3 * len(paths) :], fingerprint)
@@ -55,7 +55,7 @@ class WebDatasetStore(TarStore):
         def join() -> Floats:
             return np.concatenate(self._of_each_shard(name, None))
 
-        numbers = cached_array(self._cache, digest(self.cache_key, name), join)
+        numbers = cached_array(self._cache, digest(self.cache_key, name), lambda: [join()])
         return None if np.isnan(numbers.min()) else numbers  # the samples will show what is wrong
 
     def _join_tables(self, executor: Executor | None) -> Ints:
@@ -113,7 +113,9 @@ def _shard_array(cache: Path, name: str | None, path: Path) -> NDArray[Any]:
     """Return one shard's table, or its numbers of some name. Either is kept for the next time."""
     key = digest("tar", _FORMAT, _version_of(path), file_digest(path), name)
     build = partial(_scan, path) if name is None else partial(_numbers, name, path)
-    return np.array(cached_array(cache, key, build))  # a copy frees the mapping's descriptor
+    return np.array(
+        cached_array(cache, key, lambda: [build()])
+    )  # a copy frees the mapping's descriptor
 
 
 def _scan(path: Path) -> Ints:

@@ -1,16 +1,20 @@
 """Arrays that are worth computing only once, kept in the cache folder."""
 
-import mmap
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stepfeed.storage.atomic import can_write
 from stepfeed.storage.drafts import draft_in
+from stepfeed.storage.locks import locked
+from stepfeed.storage.spool import Spool, load_array
+
+Chunks = Callable[[], Iterable[NDArray[Any]]]
 
 _FORMAT = 1
 
@@ -22,38 +26,31 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepfeed"
 
 
-def cached_array(cache: Path, key: str, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Return the array saved under `key`, memory-mapped; one process builds it if it is missing.
+def cached_array(cache: Path | None, key: str | None, build: Chunks) -> NDArray[Any]:
+    """Return the flat array saved under `key`, mapped. One process builds it if it is missing.
 
-    A cache that cannot be written costs time, and is no error.
+    Without a key, or a cache that can be written, it is built at every call.
     """
+    if cache is None or key is None:
+        return _spooled(build, None).values()
     path = cache / "tables" / f"{key}.v{_FORMAT}.npy"
-    if (saved := _load(path)) is not None:
+    if (saved := load_array(path)) is not None:
         return saved
-    from filelock import FileLock
-
-    with ExitStack() as stack:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
-        if (saved := _load(path)) is not None:
+    if not can_write(path.parent):
+        return _spooled(build, None).values()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(path.with_suffix(".lock"), "go through the data"):
+        if (saved := load_array(path)) is not None:
             return saved
-        array = build()
-        with suppress(OSError):
-            _save(path, array)
-    return array
+        spool = _spooled(build, path.parent)
+        with suppress(OSError), draft_in(path.parent, spool.save) as draft:
+            draft.replace(path)
+    return spool.values()
 
 
-def _load(path: Path) -> NDArray[Any] | None:
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (OSError, ValueError, EOFError):  # missing or cut short
-        return None
-    if isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_RANDOM"):
-        array.base.madvise(mmap.MADV_RANDOM)  # read-ahead makes a cold start slow
-    return np.asarray(array)
-
-
-def _save(path: Path, array: NDArray[Any]) -> None:
-    with draft_in(path.parent, lambda file: np.save(file, array, allow_pickle=False)) as draft:
-        draft.replace(path)
+def _spooled(build: Chunks, folder: Path | None) -> Spool:
+    spool = None
+    for chunk in build():
+        spool = spool or Spool(chunk.dtype, folder)
+        spool.add(chunk)
+    return spool or Spool(np.int64)

@@ -51,7 +51,7 @@ def measure(store: Store, how: How, settings: IndexSettings, *, whole: bool = Fa
     if data_key is None or how_key is None:
         return build()
     key = digest("measure", type(store).__name__, str(data_key), len(store), how_key, whole)
-    return cached_array(settings.cache, key, build)
+    return cached_array(settings.cache, key, lambda: [build()])
 
 
 def _given_column(store: Store, how: How, source: str) -> Column | None:

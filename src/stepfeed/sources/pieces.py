@@ -94,7 +94,7 @@ def surveyed(
         # The probe guards against a store whose fingerprint stays when its sizes change.
         probe = sizes[rows_at(rows, np.arange(_PROBES) * (len(rows) // _PROBES))].tolist()
         key = digest("pieces", key, len(rows), probe, policy.max_length, policy.oversize)
-        packed = cached_array(cache, key, lambda: _survey(sizes, rows, policy))
+        packed = cached_array(cache, key, lambda: [_survey(sizes, rows, policy)])
     header = len(Survey._fields)
     table = packed[header:].reshape(3, -1)
     survey = Survey(*packed[:header].tolist())

@@ -1,0 +1,94 @@
+"""A file of the user's, as it was when it was found."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, NamedTuple
+
+from stepfeed.errors import StepfeedError, StoreError
+from stepfeed.storage.mapping import map_file
+
+
+class File(NamedTuple):
+    url: str
+    size: int
+    modified: int  # in nanoseconds
+    changed: int  # also moves when a tool sets `modified` back, but so it does on chmod
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "File":
+        try:
+            status = os.stat(path)  # noqa: PTH116 (a Path is slow, over a million files)
+        except OSError as error:
+            raise unreadable(path, error) from error
+        return cls(os.fspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def __str__(self) -> str:
+        return printable_name(self.url)
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition(os.sep)[2]
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.url)
+
+    @property
+    def version(self) -> tuple[int, int, int]:
+        return self[1:]
+
+    @contextmanager
+    def open(self, buffering: int = -1) -> Iterator[BinaryIO]:
+        try:
+            with open(self.url, "rb", buffering) as stream:  # noqa: PTH123
+                yield stream
+        except OSError as error:
+            if isinstance(error, StepfeedError):
+                raise
+            raise unreadable(self.url, error) from error
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Return a range of the file, and fetch nothing beyond it."""
+        with self.open(buffering=0) as stream:
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            stream.seek(offset)
+            return stream.read(length)
+
+    def map(self) -> Any:
+        """Return the file as a read-only Arrow buffer."""
+        self.check()
+        return map_file(self.url)  # type: ignore[arg-type]
+
+    def has_changed(self) -> bool:
+        """Return whether it was written since it was found. A chmod does not count."""
+        return File.at(self.url).version[:2] != self.version[:2]
+
+    def check(self) -> None:
+        if self.has_changed():
+            raise changed_in_use(self)
+
+
+def suffix_of(name: str) -> str:
+    """Return the suffix that may name a file's format.
+
+    >>> suffix_of("a.v2.JSONL.gz")
+    '.jsonl'
+    """
+    stem, _, suffix = (name := name.rpartition(os.sep)[2].lower()).rpartition(".")
+    if suffix in ("gz", "gzip", "zst", "zstd", "bz2", "xz"):
+        stem, _, suffix = name[: len(stem)].rpartition(".")
+    return f".{suffix}" if stem.lstrip(".") else ""
+
+
+def printable_name(path: str | os.PathLike[str]) -> str:
+    return name if (name := os.fspath(path)).isprintable() else repr(name)
+
+
+def unreadable(path: str | os.PathLike[str], error: OSError) -> StoreError:
+    return StoreError(f"cannot read {printable_name(path)}: {error.strerror or error}")
+
+
+def changed_in_use(file: File) -> StoreError:
+    return StoreError(f"{file} changed while it was in use: start again once it is written")
