@@ -1,0 +1,10 @@
+format: 1
+cache: ../cache
+seed: 5
+samples_per_step: 3
+tokenizer: bytes
+sources:
+  s:
+    data: ../data/bad.jsonl
+    epochs: 2
+    bad_records: skip

@@ -1,0 +1,9 @@
+format: 1
+cache: ../cache
+seed: 5
+samples_per_step: 3
+tokenizer: bytes
+sources:
+  s:
+    data: ../data/parts/**/*.jsonl
+    epochs: 2

@@ -1,0 +1,8 @@
+format: 1
+cache: ../cache
+seed: 5
+samples_per_step: 3
+sources:
+  s:
+    data: ../data/hf-labels
+    epochs: 2

@@ -1,0 +1,9 @@
+format: 1
+cache: ../cache
+seed: 5
+samples_per_step: 3
+sources:
+  s:
+    data: ../data/hf-records
+    epochs: 2
+    sizes: atoms

@@ -1,0 +1,10 @@
+format: 1
+cache: ../cache
+seed: 5
+samples_per_step: 3
+tokenizer: bytes
+sources:
+  s:
+    data: ../data/hf-records
+    epochs: 2
+    field: name
