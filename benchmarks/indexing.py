@@ -68,17 +68,17 @@ def tokenizer_alone(corpus):
 
 def indexing(corpus):
     """Time all of it: the digest, starting the workers, parsing, tokenizing and synced writes."""
-    from stepfeed.indexing.files import open_files
-    from stepfeed.indexing.settings import IndexSettings
+    from stepfeed._settings import ReadSettings
+    from stepfeed.formats.opening import open_data
     from stepfeed.tokenization.tokenizer import load_tokenizer
 
-    settings = IndexSettings("code", corpus.parent / "cache", tokenizer=TOKENIZER)
+    settings = ReadSettings("code", corpus.parent / "cache", tokenizer=TOKENIZER)
     load_tokenizer(TOKENIZER, settings.cache)  # the download is not indexing
     start, cpu = time.perf_counter(), cpu_seconds()
-    open_files([corpus], settings)
+    open_data(corpus, settings)
     seconds, cpu = time.perf_counter() - start, cpu_seconds() - cpu
     start = time.perf_counter()
-    open_files([corpus], settings)
+    open_data(corpus, settings)
     reopen = time.perf_counter() - start
     shutil.rmtree(settings.cache)
     return {"seconds": seconds, "cpu": cpu, "reopen": reopen}

@@ -6,15 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from stepfeed.formats.opening import open_store
-from stepfeed.indexing.settings import IndexSettings
+from stepfeed._settings import ReadSettings
+from stepfeed.formats.opening import open_data
 
 END = 256
 
 
 def indexed(data, executor=None, **settings):
     defaults = {"cache": Path(os.environ["STEPFEED_CACHE"]), "tokenizer": "bytes"}
-    return open_store(data, IndexSettings("web", **defaults | settings), executor)
+    if isinstance(settings.get("sizes"), str):
+        defaults["columns"] = (settings["sizes"],)
+    return open_data(data, ReadSettings("web", executor=executor, **defaults | settings))
 
 
 def samples_of(store):

@@ -29,6 +29,10 @@ class DataError(StepfeedError, ValueError):
     """A file, record or sample cannot be used."""
 
 
+class BadRecordError(DataError):
+    """One record cannot be used. Whoever knows its place adds that to the message."""
+
+
 class StateError(StepfeedError, ValueError):
     """A saved state is damaged, or does not belong to this recipe."""
 
@@ -60,3 +64,8 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(str(word).lower(), choices, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def failure(doing: str, error: Exception) -> WorkerError:
+    """Return the error for the user's own code, which failed while `doing` something."""
+    return WorkerError(f"{doing} failed with {type(error).__name__}: {error}")

@@ -238,7 +238,7 @@ def test_a_missing_field_lists_those_that_exist(tmp_path, name):
         (b'{"body": "a"}', r"there is no field 'text' \(the fields are 'body'\)"),
         (b'{"TEXT": "a", "Text": "b"}', "'text' could be any of the fields"),
         (b'{"text": "cut sho', "it is not valid JSON"),
-        (b'{"text": "\\ud800"}', "it is not valid JSON"),
+        (b'{"text": "\\ud800"}', "the field 'text' holds half of a surrogate pair"),
         (b'{"text": "caf\xe9"}', "the byte 0xE9 is not UTF-8"),
         (b"7", "the record is 7, not an object"),
         pytest.param(b"[" * 100_000, "it nests deeper than the limit of 200", id="deep"),
@@ -296,9 +296,9 @@ UNREADABLE = {
     "odd.txt": ("text".encode("utf-16") + b"!", "begins as UTF-16"),
     "a.xlsx": (workbook(), "is a zip archive or a workbook"),
     "lfs.jsonl": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    "noise.bin": (np.random.default_rng(0).bytes(500), "in none of the formats"),
-    "train.bin": (np.arange(32, 300, dtype="<u2").tobytes(), "for raw tokens, give an np.memmap"),
-    "a.npy": (b"\x93NUMPY\1\0" + np.arange(300, dtype="<u2").tobytes(), "is a NumPy array"),
+    "noise.dat": (np.random.default_rng(0).bytes(500), "in none of the formats"),
+    "lfs.tar": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "a.npy": (b"\x93NUMPY\1\0" + bytes(300), "damaged header"),
     "a.parquet.gz": (gzip.compress(parquet(RECORDS)), "compressed whole"),
 }
 
@@ -314,14 +314,15 @@ def test_damage_that_hides_records_is_never_skipped(tmp_path, name):
     ("name", "content"),
     [("a.jsonl", ""), ("a.jsonl", "\n\n"), ("a.json", "[]"), ("a.csv", "text\n"), ("a.txt", " ")],
 )
-def test_a_file_with_no_records(tmp_path, name, content):
+def test_a_file_with_no_records(tmp_path, name, content, caplog):
     path = write(tmp_path / name, content)
     with pytest.raises(DataError, match=f"{name}: the file has no records"):
         indexed(path)
     with pytest.raises(DataError, match="source 'web' has no records that can be used"):
         indexed(path, bad_records="skip")
-    store = indexed([path, write(tmp_path / "b.txt", "b")], bad_records="skip")
-    assert (texts_of(store), store.losses()) == (["b"], {"bad_records": 1})
+    store = indexed([path, write(tmp_path / "b.txt", "b")])
+    assert (texts_of(store), store.losses()) == (["b"], {})
+    assert f"{name}: the file has no records" in caplog.text
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -11,8 +11,9 @@ import pytest
 from corpora import indexed, jsonl, numbered, samples_of, texts_of, write
 
 from stepfeed.errors import DataError, StoreError
-from stepfeed.indexing import stamps
+from stepfeed.indexing import digests
 from stepfeed.indexing.tasks import run_task
+from stepfeed.storage.file import File
 
 STORED = Path(__file__).parents[1] / "stored" / "index"
 
@@ -42,7 +43,7 @@ def watched(root, **settings):
 
 @pytest.fixture
 def root(tmp_path, monkeypatch):
-    monkeypatch.setattr(stamps, "_has_settled", lambda *_: True)  # as if written long ago
+    monkeypatch.setattr(digests, "_has_settled", lambda *_: True)  # as if written long ago
     for name in "abc":
         write(tmp_path / "root/data" / f"{name}.jsonl", jsonl([name, name * 2]))
     watched(tmp_path / "root")
@@ -72,8 +73,8 @@ def test_only_the_files_that_changed_are_done_again(root):
 
 def test_a_file_written_within_a_tick_of_the_clock_is_not_trusted_by_its_times():
     second = 10**9
-    assert not stamps._has_settled(stamps.Stamp(1, 0, 5 * second), 6 * second)
-    assert stamps._has_settled(stamps.Stamp(1, 0, 5 * second + 1), 6 * second)
+    assert not digests._has_settled(File("a", 1, 0, 5 * second), 6 * second)
+    assert digests._has_settled(File("a", 1, 0, 5 * second + 1), 6 * second)
 
 
 def test_many_small_files_share_shards_and_a_change_stays_local(tmp_path):
@@ -163,8 +164,8 @@ def test_a_cache_that_cannot_be_made(tmp_path):
 
 def test_a_newer_format_is_refused(root):
     for path in root.glob("cache/shards/*.json"):
-        write(path, json.dumps({"format": 2}))
-    with pytest.raises(StoreError, match="format 2, newer than this release's 1"):
+        write(path, json.dumps({"format": 3}))
+    with pytest.raises(StoreError, match="format 3, newer than this release's 2"):
         watched(root)
 
 

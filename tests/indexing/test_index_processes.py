@@ -23,10 +23,11 @@ SCRIPT = """
 import sys
 from pathlib import Path
 from stepfeed.formats import opening
-from stepfeed.indexing import building, files, settings
+from stepfeed._settings import ReadSettings
+from stepfeed.indexing import building, updating
 from stepfeed.readers import blocks
 
-blocks.BLOCK_BYTES, files.SHARD_BYTES, building.WORTH_PROCESSES = 512, (2048, 2048), 0
+blocks.BLOCK_BYTES, updating.SHARD_BYTES, building.WORTH_PROCESSES = 512, (2048, 2048), 0
 building.usable_cores = lambda: 2
 submit, submitted = building.ProcessPool.submit, []
 
@@ -39,8 +40,8 @@ def submit_or_wait(pool, *call):
     return submitted[-1]
 
 building.ProcessPool.submit = submit_or_wait
-web = settings.IndexSettings("web", Path("cache"), tokenizer="bytes")
-store = opening.open_store("a.jsonl", web)
+web = ReadSettings("web", Path("cache").absolute(), tokenizer="bytes")
+store = opening.open_data("a.jsonl", web)
 print(len(submitted), len(store), store.fingerprint)
 """
 TEXTS = numbered(400)
@@ -108,7 +109,7 @@ def test_a_kill_leaves_no_worker_and_loses_no_finished_shard(start, tmp_path, ho
     assert len(finished) == 3
     assert texts_of(indexed(tmp_path / "a.jsonl", cache=tmp_path / "cache")) == TEXTS
     assert finished.items() < shards_in(tmp_path / "cache").items()
-    assert not any(path.is_dir() for path in tmp_path.glob("cache/scratch/*"))
+    assert not list(tmp_path.glob("cache/partial/*"))
 
 
 def test_a_read_only_index_is_used_and_a_stale_one_is_refused(start, tmp_path):

@@ -13,10 +13,11 @@ from corpora import indexed, jsonl, samples_of, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepfeed._settings import ReadSettings
 from stepfeed.errors import StepfeedError
-from stepfeed.indexing.settings import IndexSettings
+from stepfeed.formats.opening import read_blocks
 from stepfeed.readers import blocks
-from stepfeed.readers.detect import read_blocks
+from stepfeed.storage.file import File
 
 AWKWARD = st.text(' \t\n",;|\\[]{}:#é日🙂\u2028\x85ab1', max_size=12)
 VALUES = st.recursive(
@@ -44,7 +45,7 @@ def parsed(path, text, saved, block_bytes, **options):
     content = text.replace("\n", newline).encode(encoding)
     write(path, gzip.compress(content) if zipped else content)
     with patch.object(blocks, "BLOCK_BYTES", block_bytes):
-        found = read_blocks(path, IndexSettings("web", Path(), **options))
+        found = read_blocks(File.at(path), ReadSettings("web", Path(), **options))
         batches = [batch for block in found for batch in block.read()]
     assert not any(batch.bad for batch in batches)
     return [pair for batch in batches for pair in zip(batch.places, batch.records, strict=True)]

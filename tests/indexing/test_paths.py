@@ -40,7 +40,7 @@ def test_a_folder_is_all_its_files_but_the_cache(corpus):
         ("aa.txt", "aa.txt does not exist: did you mean 'a.txt'"),
         ("games", "does not exist: .*EpisodeLog"),
         ("{09..11}.txt", "11.txt does not exist"),
-        (["a.txt", "*.txt"], "names a.txt twice"),
+        (["a.txt", "*.txt"], "names .*a.txt twice"),
         (["a.txt", "sub/../a.txt"], "a.txt twice"),
         ("", "has an empty path"),
         ("s3://bucket/a.jsonl", "is a URL"),
@@ -93,7 +93,7 @@ def test_a_list_of_strings_may_be_the_texts():
 
 def test_stores_and_logs_come_through_the_same_door(tmp_path):
     log = sf.EpisodeLog(tmp_path / "games")
-    assert indexed(log) is log
+    assert indexed(log).store is log
     log.append({"move": [1, 2, 3]})
     assert len(indexed(tmp_path / "games")) == 3
     with pytest.raises(DataError, match="cannot be joined with other data"):

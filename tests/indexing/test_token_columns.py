@@ -5,7 +5,7 @@ import pytest
 from corpora import indexed, jsonl, samples_of, write
 
 from stepfeed.errors import DataError
-from stepfeed.indexing import writing
+from stepfeed.storage import spool
 
 
 @pytest.fixture(params=["jsonl", "parquet", "csv"])
@@ -25,7 +25,10 @@ def saved(request, tmp_path):
 
 
 def rows_of(store):
-    return [{name: row.tolist() for name, row in sample.items()} for sample in samples_of(store)]
+    return [
+        {name: np.asarray(row).tolist() for name, row in sample.items()}
+        for sample in samples_of(store)
+    ]
 
 
 def test_tokens_are_taken_as_they_are(saved):
@@ -39,19 +42,20 @@ def test_targets_are_right_after_any_cut(saved):
     labels = [5, -100, 7, -100, 9, 10]
     store = indexed(saved([{"input_ids": [5, 6, 7, 8, 9, 10], "labels": labels}]))
     cuts = np.array([(start, stop) for stop in range(1, 7) for start in range(stop)])
-    counted = store.targets(np.zeros(len(cuts), int), *cuts.T)
+    counted = store.count_targets(np.zeros(len(cuts), int), *cuts.T)
     assert counted.tolist() == [sum(x != -100 for x in labels[a + 1 : b]) for a, b in cuts]
 
 
 def test_padding_is_dropped_and_masks_become_labels(saved):
     record = {"input_ids": [0, 5, 6], "attention_mask": [0, 1, 1], "loss_mask": [0.0, 0.0, 1.0]}
-    assert rows_of(indexed(saved([record]))) == [{"input_ids": [5, 6], "labels": [-100, 6]}]
+    assert rows_of(indexed(saved([record]))) == [
+        {"input_ids": [5, 6], "labels": [-100, 6], "loss_mask": [0, 1]}
+    ]
 
 
 @pytest.mark.parametrize(
     ("ids", "labels", "message"),
     [
-        ([], [], "has no tokens"),
         ([1, -2], [1, 2], "has the negative token -2"),
         ([1, 2.5], [1, 2], "not a list of 64-bit integers"),
         ([1, 2], [1], "'labels' has 1 values for 2 tokens"),
@@ -77,13 +81,13 @@ def test_an_id_past_64_bits_does_not_wrap(tmp_path):
 @pytest.mark.parametrize("in_memory", [64, 1 << 20])
 def test_a_shard_widens_its_ids_and_gains_labels_as_it_goes(tmp_path, monkeypatch, in_memory):
     monkeypatch.setattr("stepfeed.readers.blocks.BLOCK_BYTES", 64)
-    monkeypatch.setattr(writing, "_MOST_IN_MEMORY", in_memory)
+    monkeypatch.setattr(spool, "MOST_IN_MEMORY", in_memory)
     records = [{"input_ids": [1, 2**bits - 1]} for bits in range(63)]
     records[40]["labels"] = [-100, -100]
     store = indexed(write(tmp_path / "a.jsonl", jsonl(records)))
     assert rows_of(store) == [{"labels": record["input_ids"]} | record for record in records]
     rows = np.arange(63)
-    assert store.targets(rows, rows * 0, rows * 0 + 2).tolist() == (rows != 40).tolist()
+    assert store.count_targets(rows, rows * 0, rows * 0 + 2).tolist() == (rows != 40).tolist()
 
 
 def test_tokens_and_other_records_do_not_share_a_source(tmp_path):

@@ -1,7 +1,6 @@
 """Small makers of data, shared by the reading tests."""
 
 import io
-import os
 import struct
 import tarfile
 from pathlib import Path
@@ -9,19 +8,21 @@ from pathlib import Path
 import numpy as np
 
 import stepfeed as sf
-from stepfeed.formats.opening import open_store
-from stepfeed.indexing.settings import IndexSettings
+from stepfeed.sources.source import OpenSource
 
 STORED = Path(__file__).parents[1] / "stored"
 MEGATRON_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
 
 
-def settings(**given):
-    return IndexSettings("s", Path(os.environ["STEPFEED_CACHE"]), **given)
+def source_of(data, executor=None, tokenizer=None, **keys):
+    recipe = sf.Recipe(
+        sources={"s": sf.Source(data, **keys)}, tokenizer=tokenizer, samples_per_step=1
+    )
+    return OpenSource(recipe, "s", executor)
 
 
-def store_of(data, **given):
-    return open_store(data, settings(**given))
+def store_of(data, **keys):
+    return source_of(data, **keys).dataset
 
 
 def read_all(store):

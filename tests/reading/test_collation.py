@@ -133,7 +133,7 @@ def test_labels_and_masks_of_a_sample_are_kept_and_counted():
         {"input_ids": [7, 8, 0], "attention_mask": [1, 1, 0]},
     ]
     step = one_step(samples, PACKED)
-    assert data_of(step)[0]["labels"] == [[-100, -100, 3, -100, 5, -100, -100, 8, -100]]
+    assert data_of(step)[0]["labels"] == [[-100, -100, 3, -100, 5, -100, -100, 8]]
     assert "attention_mask" not in step.batches[0].data  # it would let samples see each other
     assert step.targets == 3
 
@@ -198,10 +198,13 @@ def test_arrays_of_different_shapes_stay_a_list():
     ("samples", "message"),
     [
         ([{"input_ids": [1, 2], "labels": [1]}], "row 0 has 2 tokens, but labels of shape"),
-        ([{"input_ids": [0, 2], "attention_mask": [0, 1]}], "row 0 has padding before"),
+        (
+            sf.Source([{"input_ids": [0, 2], "attention_mask": [0, 1]}], sizes=[2]),
+            "row 0 has padding before",
+        ),
         ([{"input_ids": [1, 2], "t": [0, 1]}, {"input_ids": [1, 2]}], "row 1 has not"),
-        ([np.array([2**63], np.uint64)], "does not fit"),
-        ([[2**70]], "row 0 has a token that does not fit"),
+        ([np.array([2**63], np.uint64)], "not a list of 64-bit integers"),
+        ([[2**70]], "row 0: the tokens are .*, not a list of 64-bit"),
         (sf.Source([[1, 2], [3, 4]], sizes=[2, 1]), "row 1 has 2 tokens, but its size is given"),
     ],
 )

@@ -6,13 +6,13 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reading.reading_kit import data_of, one_step, read_all, store_of, tokens_of
+from reading.reading_kit import data_of, one_step, read_all, source_of, store_of, tokens_of
 
 import stepfeed as sf
-from stepfeed.collate.tokens import count_targets
+from stepfeed.collate.fields import count_targets
 from stepfeed.errors import DataError, SettingError
-from stepfeed.formats import tables
-from stepfeed.stores.protocol import HasTokens
+from stepfeed.formats import in_memory
+from stepfeed.formats.hugging_face import saved
 
 PACKED = sf.Layout(64, packed=True)
 ROWS = [[1, 2, 3], [4], [5, 6], [7, 8, 9, 10]]
@@ -47,7 +47,7 @@ def test_tokens_are_read_in_place_as_the_library_gives_them(tmp_path, change, sa
         data = tmp_path / "saved"
     step = one_step(data, PACKED, **cutting)
     assert (data_of(step), step.targets) == (data_of(expected), expected.targets)
-    assert isinstance(store_of(data), HasTokens)
+    assert store_of(data).copy_tokens
 
 
 def test_no_row_passes_through_python(monkeypatch):
@@ -66,11 +66,9 @@ def token_columns(draw):
 
     label = st.sampled_from([-100, 1])
     columns = {"input_ids": lists(st.integers(0, 9))}
-    kind = draw(st.sampled_from(["none", "each token", "class", "translation"]))
-    if kind == "class":
-        columns["labels"] = [draw(label) for _ in lengths]
-    elif kind != "none":
-        columns["labels"] = lists(label, lengths[:: 1 if kind == "each token" else -1])
+    kind = draw(st.sampled_from(["none", "each token", "class"]))
+    if kind != "none":
+        columns["labels"] = [draw(label) for _ in lengths] if kind == "class" else lists(label)
     for mask in draw(st.sets(st.sampled_from(["attention_mask", "completion_mask"]))):
         columns[mask] = lists(st.integers(0, 1))
     return columns
@@ -80,12 +78,12 @@ def token_columns(draw):
 @given(token_columns())
 def test_counts_by_column_agree_with_counts_by_row(columns):
     data = dataset(**columns)
-    store, rows = store_of(data), np.arange(len(data))
-    sizes = store.sizes[rows]
+    source, rows = source_of(data, field=None), np.arange(len(data))
+    sizes = source.sizes[rows]
     assert sizes.tolist() == [len(sample["input_ids"]) for sample in data]
     for starts in (0 * sizes, sizes // 2):
         expected = list(map(count_targets, data, starts, sizes))
-        assert store.targets(rows, starts, sizes).tolist() == expected
+        assert source.targets(rows, starts, sizes).tolist() == expected
 
 
 def test_other_columns_come_along_and_give_sizes():
@@ -134,12 +132,12 @@ def test_a_fingerprint_follows_the_content_and_not_its_place(tmp_path, columns):
 
 
 def test_counts_of_a_large_dataset_are_kept(monkeypatch):
-    monkeypatch.setattr(tables, "_CACHED_FROM", 0)
+    monkeypatch.setattr(saved, "_CACHED_FROM", 0)
     data = dataset(input_ids=ROWS)
     store_of(data)
-    assert store_of(data.select([3, 1])).sizes.tolist() == [4, 1]
-    monkeypatch.setattr(tables, "_count_batch", lambda _: pytest.fail("counted again"))
-    assert store_of(data).sizes.tolist() == [3, 1, 2, 4]
+    assert store_of(data.select([3, 1])).sizes[np.arange(2)].tolist() == [4, 1]
+    monkeypatch.setattr(in_memory, "_count_batch", lambda _: pytest.fail("counted again"))
+    assert store_of(data).sizes[np.arange(4)].tolist() == [3, 1, 2, 4]
 
 
 def test_saved_images_are_decoded(tmp_path):
@@ -149,15 +147,23 @@ def test_saved_images_are_decoded(tmp_path):
     assert read_all(store_of(tmp_path / "saved"))[0]["image"].size == (3, 2)
 
 
-def test_one_of_several_splits_must_be_chosen(tmp_path):
+def test_a_split_is_train_unless_another_is_named(tmp_path):
     data = dataset(input_ids=ROWS)
-    splits = datasets.DatasetDict(train=data, test=data)
+    splits = datasets.DatasetDict(test=data.select([1]), train=data)
     splits.save_to_disk(tmp_path / "saved")
     for given_data in (splits, tmp_path / "saved"):
-        with pytest.raises(SettingError, match=r"has the splits \['train', 'test'\]"):
-            store_of(given_data)
+        assert tokens_of(store_of(given_data)) == ROWS
+        assert tokens_of(store_of(given_data, split="test")) == [[4]]
+        with pytest.raises(
+            SettingError, match=r"\['test', 'train'\], and not 'trian'.*mean 'train'"
+        ):
+            store_of(given_data, split="trian")
+    with pytest.raises(SettingError, match="remove `split`"):
+        store_of(data, split="test")
+    with pytest.raises(SettingError, match="set `split`; choose from a, b"):
+        store_of(datasets.DatasetDict(a=data, b=data))
     assert tokens_of(store_of(tmp_path / "saved" / "train")) == ROWS
-    assert tokens_of(store_of(datasets.DatasetDict(train=data))) == ROWS
+    assert tokens_of(store_of(datasets.DatasetDict(only=data))) == ROWS
 
 
 def test_a_saved_dataset_that_is_cut_anywhere_is_refused(tmp_path):

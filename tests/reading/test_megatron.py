@@ -41,7 +41,8 @@ def test_any_pairs_are_read_back(tmp_path_factory, data, dtypes):
     folder, expected = tmp_path_factory.mktemp("pairs"), []
     for number, dtype in enumerate(dtypes):
         row = st.lists(st.integers(0, int(np.iinfo(dtype).max)), max_size=9)
-        rows = data.draw(st.lists(row, min_size=number == 0, max_size=5))
+        first = [data.draw(row.filter(len))] * (number == 0)
+        rows = first + data.draw(st.lists(row, max_size=5))
         write_megatron(folder / f"part.{number}", rows, dtype)
         expected += rows
     assert tokens_of(store_of(folder / "*.idx")) == expected

@@ -3,12 +3,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from reading.reading_kit import data_of, one_step, settings, store_of, tokens_of
+from reading.reading_kit import data_of, one_step, store_of, tokens_of
 
 import stepfeed as sf
 from stepfeed.errors import DataError, SettingError, WorkerError
-from stepfeed.formats.fingerprints import function_digest
-from stepfeed.sources.measures import measure
+from stepfeed.indexing.cache import default_cache
+from stepfeed.sources.function_digest import function_digest
+from stepfeed.sources.numbers import numbers_of
+from stepfeed.stores.dataset import Dataset
 
 PACKED = sf.Layout(64, packed=True)
 
@@ -106,7 +108,7 @@ def test_data_with_a_fingerprint_is_measured_once():
     data.fingerprint = "v1"
     store_of(data)
     data.seen.clear()
-    assert store_of(data).sizes.tolist() == [2, 1, 1]
+    assert store_of(data).sizes[np.arange(3)].tolist() == [2, 1, 1]
     assert data.seen == [0]
 
 
@@ -159,7 +161,7 @@ def test_labels_after_row_0_are_counted_or_refused():
         ([], None, "has no samples"),
         ({"input_ids": [[1]]}, None, "a dict is not a sequence of samples"),
         ([{"input_ids": np.ones((1, 3), int)}], None, r"`input_ids` of shape \(1, 3\)"),
-        ([[1], "a"], None, "row 1 is 'a', but row 0 is tokens"),
+        ([[1], "a"], None, "row 1: the tokens are 'a', not a list"),
         ([0.5], np.ones(2), "1 samples, but 2 sizes"),
         ([0.5, 0.5], np.array([1, -1]), "row 1: `sizes` gives -1"),
         ([0.5], np.array([1.5]), "row 0: `sizes` gives 1.5: it must be a whole number"),
@@ -172,6 +174,10 @@ def test_labels_after_row_0_are_counted_or_refused():
 def test_bad_data_is_refused(data, sizes, message):
     with pytest.raises((DataError, SettingError), match=message):
         store_of(data, sizes=sizes)
+
+
+def measure(store, how):
+    return numbers_of(Dataset.of(store, "s"), how, default_cache())
 
 
 class CountingStore:
@@ -193,12 +199,12 @@ def test_a_measure_is_kept_for_the_same_data_and_function():
         return lambda sample: sample["n"] * factor
 
     store = CountingStore(3)
-    assert measure(store, times(2), settings()).tolist() == [0, 1, 2]
-    assert measure(store, times(2), settings()).tolist() == [0, 1, 2]
+    assert measure(store, times(2)).tolist() == [0, 1, 2]
+    assert measure(store, times(2)).tolist() == [0, 1, 2]
     assert store.reads == 3
-    assert measure(store, times(4), settings()).tolist() == [0, 2, 4]
+    assert measure(store, times(4)).tolist() == [0, 2, 4]
     store.fingerprint = lambda: "two"
-    measure(store, times(4), settings())
+    measure(store, times(4))
     assert store.reads == 9
 
 
@@ -206,10 +212,10 @@ def test_a_store_that_is_measured_is_read_with_checks():
     store = CountingStore(3)
     store.read = lambda rows: ({"n": 1 / (row - 1)} for row in rows.tolist())
     with pytest.raises(WorkerError, match="source 's', row 1 failed with ZeroDivision"):
-        measure(store, "n", settings())
+        measure(store, "n")
     store.read = lambda rows: None
     with pytest.raises(DataError, match="gave a NoneType for 3 rows"):
-        measure(store, "n", settings())
+        measure(store, "n")
 
 
 def test_a_function_that_reaches_past_its_sample_has_no_lasting_name():
@@ -217,7 +223,7 @@ def test_a_function_that_reaches_past_its_sample_has_no_lasting_name():
     assert function_digest(lambda sample: np.sqrt(len(sample["x"]))) is not None
     assert function_digest(lambda sample: table[sample]) is None
     assert function_digest(lambda sample: len(np.load(sample))) is None
-    assert function_digest(lambda sample: settings(sample)) is None
+    assert function_digest(lambda sample: store_of(sample)) is None
     assert function_digest(lambda sample: later) is None
     later = 1
 
@@ -225,10 +231,10 @@ def test_a_function_that_reaches_past_its_sample_has_no_lasting_name():
 def test_a_growing_store_is_measured_as_it_grows():
     store = CountingStore(2)
     store.is_finished = lambda: False
-    column = measure(store, "n", settings())
+    column = measure(store, "n")
     assert column[np.array([1, 1, 0])].tolist() == [0.5, 0.5, 0]
     store.length = 4
     assert column[np.array([3, 1])].tolist() == [1.5, 0.5]
     assert store.reads == 3
     with pytest.raises(SettingError, match="grows"):
-        measure(store, np.ones(4), settings())
+        measure(store, np.ones(4))

@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reading import reading_kit
 from reading.reading_kit import STORED, one_step, read_all, store_of, tokens_of, write_tar
 
 import stepfeed as sf
 from stepfeed.errors import DataError, StoreError
-from stepfeed.formats import webdataset
+from stepfeed.formats.webdataset import store as webdataset
 
 SHARD = STORED / "webdataset/shard.tar"
 FILES = [("a.txt", b"one"), ("a.cls", b"1"), ("b.txt", b"two"), ("b.cls", b"2")]
@@ -144,7 +143,7 @@ def test_only_a_changed_shard_is_scanned_again(tmp_path, monkeypatch):
     scanned, scan = [], webdataset._scan
     monkeypatch.setattr(webdataset, "_scan", lambda path: scanned.append(path.name) or scan(path))
     for name in "abc":
-        write_tar(tmp_path / f"{name}.tar", FILES)
+        write_tar(tmp_path / f"{name}.tar", [*FILES, ("b.name", name.encode())])
     before = store_of(tmp_path / "*.tar")
     write_tar(tmp_path / "b.tar", [("c.txt", bytes(20_000))])
     assert [sample["__key__"] for sample in samples_of(tmp_path / "*.tar")] == [*"abcab"]
@@ -157,7 +156,7 @@ def test_only_a_changed_shard_is_scanned_again(tmp_path, monkeypatch):
 def test_moved_shards_indexed_on_any_executor_are_the_same_data(tmp_path, monkeypatch):
     def opened(name, executor=None):
         paths = [shutil.copy(SHARD, tmp_path / f"{name}{k}.tar") for k in range(2)]
-        return webdataset.open_webdataset(paths, reading_kit.settings(), executor)
+        return store_of(paths, executor=executor)
 
     expected = opened("alone").fingerprint
     with ThreadPoolExecutor() as threads:

@@ -33,7 +33,10 @@ def test_a_run_goes_on_from_the_stored_cache(name, tmp_path, caplog):
     assert [described(step) for step in feed] == then["after"]
     assert digests(resumed(packing_feed(recipe), then["state"], caplog)) == then["packed"]
     assert shards
-    assert shards_in(folder) == shards
+    # The release could not tell an edited tar, so nothing vouches for the text that it took.
+    is_built_again = name == "webdataset-field"
+    assert shards.items() <= shards_in(folder).items()
+    assert len(shards_in(folder)) == len(shards) + is_built_again
 
 
 @pytest.mark.parametrize("name", RUNS)

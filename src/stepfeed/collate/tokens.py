@@ -1,8 +1,8 @@
-"""What a token sample is, how many loss terms it has, and how a sample is cut."""
+"""What a token sample is, what its labels are, and how a sample is cut."""
 
 import array
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Container, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,39 @@ from stepfeed._types import IGNORED
 
 # Fields with one value a token, where 0 takes the token's label away.
 MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
+LABEL_FIELDS = ("labels", *MASKS)
+
+
+class TokenRow(NamedTuple):
+    """A token sample in the one form that is indexed, counted and collated."""
+
+    ids: NDArray[Any]
+    labels: NDArray[Any] | None = None  # with the masks applied; None if they are the ids
+    per_token: Mapping[str, NDArray[Any]] = {}  # a value for each token, or for each but the first
+    per_sample: Mapping[str, Any] = {}  # `labels` is here if it is a class or a translation
+
+    @property
+    def targets(self) -> int:
+        """Its loss terms: the labels that are left after masks and the causal shift."""
+        if "labels" in self.per_sample:
+            return int(np.count_nonzero(np.asarray(self.per_sample["labels"]) != IGNORED))
+        if self.labels is None:
+            return max(len(self.ids) - 1, 0)
+        return int(np.count_nonzero(self.labels[1:] != IGNORED))
+
+    def select(self, tokens: slice | NDArray[Any]) -> "TokenRow":
+        """Return the row with only some of its tokens."""
+        size, positions = len(self.ids), np.arange(len(self.ids))[tokens]
+        per_token = {
+            name: values[tokens] if len(values) == size else values[positions[1:] - 1]
+            for name, values in self.per_token.items()
+        }
+        labels = None if self.labels is None else self.labels[tokens]
+        return TokenRow(self.ids[tokens], labels, per_token, self.per_sample)
+
+    def as_sample(self) -> dict[str, Any]:
+        labels = {} if self.labels is None else {"labels": self.labels}
+        return {"input_ids": self.ids, **labels, **self.per_token, **self.per_sample}
 
 
 def is_token_sample(sample: object) -> bool:
@@ -45,48 +78,14 @@ def length_of(value: Any) -> int | None:
 
 def has_labels(sample: Any) -> bool:
     """Return whether a token sample has a field that may change its targets."""
-    return isinstance(sample, Mapping) and not sample.keys().isdisjoint(("labels", *MASKS))
+    return isinstance(sample, Mapping) and not sample.keys().isdisjoint(LABEL_FIELDS)
 
 
-def own_labels(sample: Any) -> NDArray[Any] | None:
-    """Return a token sample's labels with its masks applied, or None if they are its tokens."""
-    if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
-        return None
-    labels = None if sample.get("labels") is None else np.asarray(sample["labels"])
-    for name in MASKS:
-        if (mask := sample.get(name)) is None or np.all(mask := np.asarray(mask)):
-            continue
-        shape = (len(sample["input_ids"]),)
-        if mask.shape == (shape[0] - 1,):  # already shifted, as RL code keeps it
-            mask = np.append(0, mask)
-        unmasked = np.asarray(sample["input_ids"]) if labels is None else labels
-        if unmasked.shape == mask.shape == shape:
-            labels = np.where(mask, unmasked.astype(np.int64), IGNORED)
-    return labels
-
-
-def count_targets(sample: Any, start: int, stop: int) -> int:
-    """Return the loss terms of tokens [start, stop), after masks and the causal shift.
-
-    Labels that are not one a token, such as a class or a translation, all count.
-
-    >>> count_targets([5, 6, 7], 0, 3)
-    2
-    >>> count_targets({"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}, 0, 3)
-    1
-    """
-    labels = own_labels(sample)
-    if labels is None:
-        return max(stop - start - 1, 0)
-    if labels.shape == (len(sample["input_ids"]),):
-        labels = labels[start + 1 : stop]
-    return int(np.count_nonzero(labels != IGNORED))
-
-
-def cut(sample: Any, size: int, start: int, stop: int) -> Any | None:
+def cut(sample: Any, size: int, start: int, stop: int, whole: Container[str] = ()) -> Any | None:
     """Return [start, stop) of a sample of this size, or None if nothing in it has that length.
 
-    In a dict, each field of that length is cut. So is, beside tokens, each that is one shorter.
+    In a dict, each field of that length is cut, except those named in `whole`. So is, beside
+    tokens, each that is one shorter.
 
     >>> cut({"input_ids": [5, 6, 7], "log_probs": [-1.0, -2.0], "reward": 1}, 3, 1, 3)
     {'input_ids': [6, 7], 'log_probs': [-2.0], 'reward': 1}
@@ -95,7 +94,7 @@ def cut(sample: Any, size: int, start: int, stop: int) -> Any | None:
         return sample[start:stop] if len(sample) == size else None
     if not isinstance(sample, Mapping):
         return sample[start:stop] if length_of(sample) == size else None
-    lengths = {name: length_of(value) for name, value in sample.items()}
+    lengths = {name: None if name in whole else length_of(value) for name, value in sample.items()}
     if size not in lengths.values():
         return None
     spans: dict[int | None, slice] = {size: slice(start, stop)}

@@ -12,7 +12,7 @@ from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
 from stepfeed.errors import SettingError, UnknownLengthError
 from stepfeed.feed.ranks import check_ranks, resolve_ranks
-from stepfeed.feed.reader import Collate, reader_of
+from stepfeed.feed.reader import Collate, Reader
 from stepfeed.feed.step import Step
 from stepfeed.feed.step_builder import Planned, StepBuilder, check_layout
 from stepfeed.order import run_length, state
@@ -61,7 +61,7 @@ class Feed:
         self._layout = layout = layout or Layout(_NO_BUDGET)
         self._order = order = Order(recipe)
         check_layout(order, layout)
-        self._reader = reader_of(order, collate)
+        self._reader = Reader(order, collate)
         self._workers: Workers | None = None
         self._length: int | None = None
         self._closed = Event()

@@ -8,7 +8,7 @@ import numpy as np
 from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
-from stepfeed.sources.dataset import Dataset
+from stepfeed.stores.dataset import Dataset
 
 
 class Gather:

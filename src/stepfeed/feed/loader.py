@@ -6,13 +6,9 @@ from typing import Any
 import numpy as np
 
 from stepfeed._random import derive_key, random_word
-from stepfeed._samples import SampleId, Samples
-from stepfeed.collate.tokens import cut
-from stepfeed.errors import DataError
-from stepfeed.stores.checked import describe_row, list_rows, read_rows
-from stepfeed.stores.protocol import Column, Store
-from stepfeed.stores.sequence import SequenceStore
-from stepfeed.stores.tokens import TokenStore
+from stepfeed._samples import Samples
+from stepfeed.sources.contents import Contents
+from stepfeed.stores.dataset import Dataset, list_rows
 
 # Told the source and row of each sample before it is loaded, so that a crash can be explained.
 Watcher = Callable[[int, int], None]
@@ -30,49 +26,35 @@ def sample_seeds(samples: Samples, seed: int) -> list[int]:
 
 
 class Loader:
-    def __init__(self, store: Store, sizes: Column | None, seed: int) -> None:
-        """`sizes` are those that the order was made from, if not the store's own."""
-        self.store = store
-        self._sizes = sizes
+    def __init__(self, dataset: Dataset, contents: Contents, seed: int, for_default: bool) -> None:
+        """`for_default`: the samples are for default collation, and not for the user's own."""
+        self.dataset = dataset
+        self._contents = contents
         self._seed = seed
+        self._for_default = for_default
 
     def load(self, samples: Samples, watch: Watcher | None = None) -> list[Any]:
-        rows = np.ascontiguousarray(samples.rows)
-        if (
-            isinstance(self.store, TokenStore)
-            and self.store.holds_only_tokens
-            and self._sizes is None
-        ):
-            return self.store.read_spans(rows, samples.starts, samples.stops)
-        if isinstance(self.store, SequenceStore):
-            loaded = self._one_by_one(self.store, samples, watch)
+        rows, contents = np.ascontiguousarray(samples.rows), self._contents
+        if self.dataset.read_spans is not None:
+            pieces = self.dataset.read_spans(rows, samples.starts, samples.stops)
         else:
-            loaded = read_rows(self.store, samples[0].source, rows)
-        sizes = (self.store.sizes if self._sizes is None else self._sizes)[rows]
-        for index in np.flatnonzero((samples.starts > 0) | (samples.stops < sizes)).tolist():
-            name = samples[index]
-            loaded[index] = cut(loaded[index], int(sizes[index]), name.start, name.stop)
-            if loaded[index] is None:
-                raise DataError(
-                    f"{self.describe(name)} cannot be cut to max_length, since no list or array "
-                    f"in it has its size, {int(sizes[index]):,}: set oversize to skip, or raise "
-                    "max_length"
-                )
-        return loaded
+            columns = rows, self.dataset.sizes[rows], samples.starts, samples.stops
+            whole = self._read(samples, watch)
+            pieces = list(map(contents.piece, whole, *(column.tolist() for column in columns)))
+        if not self._for_default:
+            return pieces
+        return list(map(contents.collatable, pieces, rows.tolist(), samples.sizes.tolist()))
 
-    def describe(self, name: SampleId) -> str:
-        return describe_row(self.store, name.source, name.row)
-
-    def _one_by_one(
-        self, store: SequenceStore, samples: Samples, watch: Watcher | None
-    ) -> list[Any]:
+    def _read(self, samples: Samples, watch: Watcher | None) -> list[Any]:
+        if (read_one := self.dataset.read_one) is None:
+            return self.dataset.read(np.ascontiguousarray(samples.rows))
         rows, source = samples.rows.tolist(), int(samples.sources[0])
-        seeds = sample_seeds(samples, self._seed) if store.takes_seed else [0] * len(rows)
+        seeds = sample_seeds(samples, self._seed) if self.dataset.takes_seed else [0] * len(rows)
         loaded = []
         for row, seed in zip(rows, seeds, strict=True):
             if watch is not None:
                 watch(source, row)
-            loaded.append(store.sample(row, seed))
+            loaded.append(read_one(row, seed))
         if watch is not None:
             watch(-1, -1)
         return loaded

@@ -20,11 +20,10 @@ import numpy as np
 
 from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
-from stepfeed.errors import SettingError, StepfeedError, WorkerError
+from stepfeed.errors import SettingError, StepfeedError, WorkerError, failure
 from stepfeed.feed.ipc import Packed, pack, receive, send, unpack
 from stepfeed.feed.loader import list_names, sample_seeds
 from stepfeed.feed.reader import Reader
-from stepfeed.stores.checked import failure
 
 # A fork shares the dataset's memory and pickles nothing, but is only safe on Linux.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -103,7 +102,7 @@ class ReadingProcess:
             fix = "if it ran out of memory, use fewer workers"
         if source < 0:
             return WorkerError(f"a worker {how} while preparing {list_names(names)}: {fix}")
-        name = self._reader.describe(names, source, row)
+        name = self._reader.describe(source, row)
         return WorkerError(f"a worker {how} while reading {name}: {fix}")
 
 

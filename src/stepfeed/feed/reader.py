@@ -8,15 +8,11 @@ import numpy as np
 from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.default import collate_default
-from stepfeed.collate.stack import stack_samples
-from stepfeed.errors import SettingError, StepfeedError, suggest
+from stepfeed.errors import SettingError, StepfeedError, failure, suggest
 from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
+from stepfeed.formats.sequences import has_parameter
 from stepfeed.order.order import Order
-from stepfeed.sources.dataset import Dataset
-from stepfeed.stores.checked import failure
-from stepfeed.stores.protocol import Column, Grows, Store
-from stepfeed.stores.sequence import SequenceStore, has_parameter
 
 Collate = Callable[..., Any]
 
@@ -25,27 +21,22 @@ class Reader:
     """Reads the samples of some micro-batches, and no others."""
 
     def __init__(
-        self,
-        names: Sequence[str],
-        stores: Sequence[Store],
-        collate: Collate | Mapping[str, Collate | None] | None,
-        seed: int,
-        sizes: Sequence[Column | None],
-        datasets: Sequence[Dataset],
+        self, order: Order, collate: Collate | Mapping[str, Collate | None] | None
     ) -> None:
-        """`sizes` has an entry for each source whose sizes are not its store's own."""
-        self.seed = seed
-        self._collates = collates_by_source(names, collate)
+        self.seed = order.recipe.seed
+        self._collates = first, *others = collates_by_source(order.names, collate)
+        if order.recipe.blend.per == "sample" and any(other != first for other in others):
+            raise SettingError(
+                "the sources have different collates, but would share micro-batches: give them "
+                'one, or take each step from one source with Blend(per="step")'
+            )
         self._takes_seeds = [f is not None and has_parameter(f, "seeds") for f in self._collates]
-        self._loaders = [Loader(*source, seed) for source in zip(stores, sizes, strict=True)]
-        self._gather = Gather(datasets)
-        # Row 0 has shown what these hold, though a later one may happen to look like tokens.
-        self._not_tokens = {
-            source
-            for source, store in enumerate(stores)
-            if isinstance(store, SequenceStore) and not store.looks_like_tokens
-        }
-        self._growing = [source for source, store in enumerate(stores) if isinstance(store, Grows)]
+        self._loaders = [
+            Loader(source.dataset, source.contents, self.seed, for_default=function is None)
+            for source, function in zip(order.sources, self._collates, strict=True)
+        ]
+        self._gather = Gather([source.dataset for source in order.sources])
+        self._growing = [n for n, source in enumerate(order.sources) if source.dataset.grows]
 
     @property
     def runs_python(self) -> bool:
@@ -57,7 +48,7 @@ class Reader:
         """Return the data of each micro-batch, whose members index `samples`."""
         if not micro_batches:
             return []
-        if not any(self._collates) or self._collates[samples.sources[0]] is None:
+        if self._collates[samples.sources[0]] is None:
             batches = self._gather.read(samples, micro_batches)
             if batches is not None:
                 return batches
@@ -95,11 +86,9 @@ class Reader:
         }
 
     def collate(self, examples: list[Any], names: Samples, micro: MicroBatch) -> Any:
-        source, *others = sorted(set(names.sources.tolist()))
+        source = names.sources[0]
         collate = self._collates[source]  # the feed lets only sources with one collate mix
         try:
-            if collate is None and self._not_tokens.issuperset([source, *others]):
-                return stack_samples(examples)
             if collate is None:
                 return collate_default(examples, names, micro)
             if self._takes_seeds[source]:
@@ -110,29 +99,8 @@ class Reader:
                 raise
             raise failure(f"collating {list_names(names)}", error) from error
 
-    def describe(self, samples: Samples, source: int, row: int) -> str:
-        """Name the one of `samples` that has this source and row."""
-        [position, *_] = np.flatnonzero((samples.sources == source) & (samples.rows == row))
-        return self._loaders[source].describe(samples[int(position)])
-
-
-def reader_of(order: Order, collate: Collate | Mapping[str, Collate | None] | None) -> Reader:
-    first, *others = collates_by_source(order.names, collate)
-    if order.recipe.blend.per == "sample" and any(other != first for other in others):
-        raise SettingError(
-            "the sources have different collates, but would share micro-batches: give them one, "
-            'or take each step from one source with Blend(per="step")'
-        )
-    stores = [source.store for source in order.sources]
-    sizes = [None if each.sizes.are_the_stores else each.sizes for each in order.sources]
-    return Reader(
-        order.names,
-        stores,
-        collate,
-        order.recipe.seed,
-        sizes,
-        [source.dataset for source in order.sources],
-    )
+    def describe(self, source: int, row: int) -> str:
+        return self._loaders[source].dataset.describe(row)
 
 
 def collates_by_source(

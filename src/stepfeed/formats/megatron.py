@@ -1,20 +1,20 @@
 """Opens Megatron's `.bin` and `.idx` pairs where they lie. Each sequence is a sample."""
 
-import os
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Self
 
 import numpy as np
 
 from stepfeed._digest import digest
-from stepfeed.errors import DataError, StoreError
-from stepfeed.formats.fingerprints import file_digest
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.storage.mapping import map_file
+from stepfeed._settings import ReadSettings
+from stepfeed.errors import DataError
+from stepfeed.formats.fingerprints import sampled_digest
+from stepfeed.storage.file import File
+from stepfeed.storage.listing import is_file
+from stepfeed.stores.dataset import Dataset
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 # The magic, the version, the type of a token, and the counts of sequences and document edges.
@@ -36,59 +36,47 @@ class MegatronStore(TokenStore):
         return f"{self._pairs[shard].index}, sequence {sequence}"
 
 
-def is_megatron(path: Path) -> bool:
-    """Return whether a file is named like one of a pair."""
-    return path.suffix == ".idx" or (path.suffix == ".bin" and path.with_suffix(".idx").exists())
-
-
-def open_megatron(paths: Sequence[Path], settings: IndexSettings) -> MegatronStore:
-    """Return a store over the pairs that `paths` name, by either file or both."""
-    if strays := [path for path in paths if path.suffix not in (".idx", ".bin")]:
+def open_pairs(files: Sequence[File], settings: ReadSettings) -> Dataset:
+    """Open the pairs that `files` name, by either file or both."""
+    if strays := [file for file in files if not file.url.endswith((".idx", ".bin"))]:
         raise DataError(
             f"source {settings.source!r} has {strays[0]} among Megatron's files: choose them with "
             "a glob, such as *.idx"
         )
-    indexes = dict.fromkeys(path.with_suffix(".idx") for path in paths)
-    try:
-        store = MegatronStore([_Pair.open(index) for index in indexes])
-    except OSError as error:
-        raise StoreError(f"source {settings.source!r}: {error}") from error
-    if not len(store):
-        raise DataError(f"source {settings.source!r} has no samples: {paths[0]} lists no sequence")
-    return store
+    pairs = list(map(_Pair.open, dict.fromkeys(file.url[: -len(".idx")] for file in files)))
+    if not len(store := MegatronStore(pairs)):
+        raise DataError(f"source {settings.source!r} has no samples: {files[0]} lists no sequence")
+    version = digest([pair.tokens.modified for pair in pairs])
+    return replace(Dataset.of(store, settings.source), version=version)
 
 
 @dataclass(frozen=True)
 class _Pair:
-    index: Path
-    tokens: Path
+    index: File
+    tokens: File
     dtype: str
     count: int
-    file_sizes: tuple[int, int]
     fingerprint: str
 
     @classmethod
-    def open(cls, index: Path) -> Self:
-        tokens = index.with_suffix(".bin")
-        with index.open("rb") as file:
-            dtype, count = _read_header(index, file)
-            needed = _bytes_needed(file, count, np.dtype(dtype).itemsize)
-        if not tokens.is_file():
-            raise DataError(f"{index} has no {tokens.name} beside it: keep the two together")
-        if (found := tokens.stat().st_size) != needed:
+    def open(cls, prefix: str) -> Self:
+        dtype, count = _read_header(index := File.at(f"{prefix}.idx"))
+        if not is_file(f"{prefix}.bin"):
             raise DataError(
-                f"{tokens} has {found:,} bytes, but {index.name} describes {needed:,}: it is cut "
-                f"short, or they do not belong together. {_MEND}"
+                f"{index} has no {index.name[:-4]}.bin beside it: keep the two together"
             )
-        file_sizes = index.stat().st_size, found
-        return cls(
-            index, tokens, dtype, count, file_sizes, file_digest(index) + file_digest(tokens)
-        )
+        tokens = File.at(f"{prefix}.bin")
+        if tokens.size != (needed := _bytes_needed(index, count, np.dtype(dtype).itemsize)):
+            raise DataError(
+                f"{tokens} has {tokens.size:,} bytes, but {index.name} describes {needed:,}: it is "
+                f"cut short, or they do not belong together. {_MEND}"
+            )
+        return cls(index, tokens, dtype, count, sampled_digest(index) + sampled_digest(tokens))
 
 
-def _read_header(index: Path, file: BinaryIO) -> tuple[str, int]:
+def _read_header(index: File) -> tuple[str, int]:
     """Return the type of a token and the number of sequences."""
-    header = file.read(_HEADER.size)
+    header = index.read(0, _HEADER.size)
     if header.startswith(_OLD_MAGIC):
         raise DataError(f"{index} is in the old 'lazy' format: build it with --dataset-impl mmap")
     if not header.startswith(_MAGIC):
@@ -101,7 +89,7 @@ def _read_header(index: Path, file: BinaryIO) -> tuple[str, int]:
     if code not in _TYPES:
         kind = "floating-point numbers" if code in _FLOAT_TYPES else f"the unknown type {code}"
         raise DataError(f"{index} holds {kind}, not tokens: build it with an integer type")
-    size, expected = os.fstat(file.fileno()).st_size, _HEADER.size + 12 * count + 8 * edges
+    size, expected = index.size, _HEADER.size + 12 * count + 8 * edges
     if size not in (expected, expected + count):  # a multimodal index adds a byte a sequence
         raise DataError(
             f"{index} has {size:,} bytes, but its header describes {expected:,}: it is damaged, "
@@ -110,21 +98,18 @@ def _read_header(index: Path, file: BinaryIO) -> tuple[str, int]:
     return _TYPES[code], count
 
 
-def _bytes_needed(file: BinaryIO, count: int, token_size: int) -> int:
+def _bytes_needed(index: File, count: int, token_size: int) -> int:
     """Return where the last sequence ends."""
     if not count:
         return 0
-    file.seek(_HEADER.size + 4 * count - 4)
-    length = int.from_bytes(file.read(4), "little", signed=True)
-    file.seek(_HEADER.size + 12 * count - 8)
-    return int.from_bytes(file.read(8), "little", signed=True) + length * token_size
+    ranges = (_HEADER.size + 4 * count - 4, 4), (_HEADER.size + 12 * count - 8, 8)
+    length, begin = (int.from_bytes(b, "little", signed=True) for b in index.read_ranges(ranges))
+    return begin + length * token_size
 
 
 def _map(pairs: Sequence[_Pair], shard: int) -> TokenShard:
     pair = pairs[shard]
-    index, tokens = map_file(pair.index), map_file(pair.tokens)
-    if (len(index), len(tokens)) != pair.file_sizes:
-        raise StoreError(f"{pair.index} changed while it was in use: start again")
+    index, tokens = pair.index.map(), pair.tokens.map()
     return TokenShard(
         tokens=np.frombuffer(tokens, pair.dtype),
         lengths=np.frombuffer(index, "<i4", pair.count, _HEADER.size),

@@ -1,99 +1,106 @@
 """The one door for every kind of `Source.data`."""
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from stepfeed._settings import ReadSettings
+from stepfeed.errors import DataError, SettingError, suggest
+from stepfeed.formats.paths import as_paths, find_files
+from stepfeed.formats.table import BY_NAME, FORMATS, Format
+from stepfeed.readers.blocks import Block
+from stepfeed.storage.file import File
+from stepfeed.storage.listing import exists
+from stepfeed.stores.dataset import Dataset
 
-from stepfeed.errors import DataError, SettingError
-from stepfeed.formats.paths import find_files, looks_like_path, suffix_of
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.stores.protocol import Store
-
-_STRINGS_TO_LOOK_AT = 16
-_STORE_MEMBERS = ("__len__", "sizes", "read", "fingerprint")
-_SAVED_DATASETS = (("state.json", "dataset_info.json"), ("dataset_dict.json",))
-
-
-def open_store(data: Any, settings: IndexSettings, executor: Executor | None = None) -> Store:
-    """Return the store of `data`, indexing it first if it needs that."""
-    if isinstance(data, str) and data.startswith("bigtable://"):
-        from stepfeed.stores.bigtable import open_bigtable
-
-        return open_bigtable(data)
-    if isinstance(data, str | os.PathLike):
-        return _open_paths([data], settings, executor)
-    if isinstance(data, Store):
-        return data
-    if not hasattr(data, "__getitem__"):
-        missing = " and ".join(f"`{name}`" for name in _STORE_MEMBERS if not hasattr(data, name))
-        raise SettingError(
-            f"source {settings.source!r}: a {type(data).__name__} is not a Store, as it lacks "
-            f"{missing}: add that, or `__getitem__` to make it a sequence"
-        )
-    if _is_list_of_paths(data):
-        return _open_paths(list(data), settings, executor)
-    from stepfeed.formats.datasets import is_dataset, open_dataset
-    from stepfeed.formats.sequences import open_sequence
-
-    return (open_dataset if is_dataset(data) else open_sequence)(data, settings, executor)
+_READERS = [format for format in FORMATS if format.reader]
 
 
-def _is_list_of_paths(data: Any) -> bool:
-    """A list of strings may also be the texts themselves."""
-    is_array = isinstance(data, np.ndarray) and data.ndim == 1  # as np.array_split gives
-    first = list(data[:_STRINGS_TO_LOOK_AT]) if is_array or isinstance(data, list | tuple) else []
-    if not (first and all(isinstance(item, str | os.PathLike) for item in first)):
-        return False
-    paths = [item for item in first if looks_like_path(item)]
-    return len(paths) == len(first) or any(map(os.path.isfile, paths))
-
-
-def _open_paths(names: Sequence[Any], settings: IndexSettings, executor: Executor | None) -> Store:
-    if "" in names:  # as an unset variable leaves it
+def open_data(data: Any, settings: ReadSettings) -> Dataset:
+    """Return the dataset of `data`, indexing it first if it needs that."""
+    paths = None if BY_NAME["bigtable"].holds(data) else as_paths(data)  # type: ignore[misc]
+    if paths is None:
+        return _opened(_format_of_object(data, settings), data, settings)
+    if "" in paths:  # as an unset variable leaves it
         raise DataError(f"source {settings.source!r} has an empty path: name a file or a folder")
-    for folder in filter(os.path.isdir, (Path(name).expanduser() for name in names)):
-        if (store := _open_folder(folder, settings, executor)) is not None:
-            if len(names) > 1:
+    for folder in filter(os.path.isdir, paths):
+        if format := _format_of_folder(folder):
+            if len(paths) > 1:
                 raise DataError(
-                    f"source {settings.source!r}: {str(folder)!r} cannot be joined with other "
-                    "data: give it a source of its own"
+                    f"source {settings.source!r}: {folder!r} cannot be joined with other data: "
+                    "give it a source of its own"
                 )
-            return store
-    paths = find_files(names, settings)
-    if paths[0].suffix in (".idx", ".bin"):
-        from stepfeed.formats.megatron import is_megatron, open_megatron
+            return _opened(format, Path(folder), settings)
+    files, corrections = find_files(paths, settings)
+    if (format := _format_of_files(files, FORMATS, settings)).opener:
+        return _opened(format, files, settings, "split").corrected(*corrections)
+    from stepfeed.indexing.index import index_files
 
-        if is_megatron(paths[0]):
-            return open_megatron(paths, settings)
-    if suffix_of(paths[0]) in (".tar", ".tgz") or _is_tar(paths[0]):
-        from stepfeed.formats.webdataset import open_webdataset
-
-        return open_webdataset(paths, settings, executor)
-    from stepfeed.indexing.files import open_files
-
-    return open_files(paths, settings, executor)
+    return index_files(files, read_blocks, settings).corrected(*corrections)
 
 
-def _open_folder(folder: Path, settings: IndexSettings, executor: Executor | None) -> Store | None:
-    """Open a folder that is one thing, and not just a place with files in it."""
-    from stepfeed.stores.episode_log import EpisodeLog, is_episode_log
+def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
+    """Yield the blocks of a file of records. Each file of a source may have its own format."""
+    yield from _format_of_files([file], _READERS, settings).function()(file, settings)
 
-    if is_episode_log(folder):
-        return EpisodeLog(folder)
-    if any(all((folder / name).exists() for name in marks) for marks in _SAVED_DATASETS):
-        from stepfeed.formats.datasets import open_dataset
 
-        return open_dataset(folder, settings, executor)
+def _format_of_object(data: Any, settings: ReadSettings) -> Format:
+    for format in FORMATS:
+        if format.holds and format.holds(data):
+            return format
+    lacking = (name for name in ("sizes", "read", "fingerprint") if not hasattr(data, name))
+    raise SettingError(
+        f"source {settings.source!r}: a {type(data).__name__} is not a Store, as it lacks "
+        f"{' and '.join(f'`{name}`' for name in lacking)}: add that, or `__getitem__` to make it "
+        "a sequence"
+    )
+
+
+def _format_of_folder(folder: str) -> Format | None:
+    """Find a folder that is one thing, and not just a place with files in it."""
+    for format in FORMATS:
+        if any(all(exists(f"{folder}/{name}") for name in names) for names in format.markers):
+            return format
     return None
 
 
-def _is_tar(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(263)[257:] in (b"ustar\0", b"ustar ") and b"\0" in file.read(249)
-    except OSError:  # whoever reads it next will say so
-        return False
+def _format_of_files(
+    files: Sequence[File], formats: Iterable[Format], settings: ReadSettings
+) -> Format:
+    """Go by the recipe, the first file's magic number, its plain content, and its suffix."""
+    start, suffix = files[0].read(0, 512), files[0].suffix
+    if start.startswith(b"version https://git-lfs."):
+        raise DataError(f"{files[0]} is a Git LFS pointer, and not the data: run `git lfs pull`")
+    if settings.format is not None:
+        if (named := BY_NAME.get(settings.format)) not in _READERS:
+            advice = suggest(settings.format, (format.name for format in _READERS))
+            raise SettingError(f"source {settings.source!r}: unknown `format`: {advice}")
+        return named
+    fitting = (f for f in formats if suffix in f.suffixes and (not f.confirm or f.confirm(files)))
+    if (named := next(fitting, BY_NAME["text"])).confirm:
+        return named
+    if settings.dtype is not None or settings.eos is not None:
+        return BY_NAME["raw tokens"]
+    for format in formats:
+        if format.has_magic(start):
+            return format
+    if named.name in ("json", "webdataset"):
+        return named
+    from stepfeed.readers.misnamed import plain_format
+
+    with suppress(*[DataError] * bool(named.opener)):  # raw tokens may look like any damage
+        return BY_NAME[plain_format(files[0], settings) or named.name]
+    return named
+
+
+def _opened(format: Format, data: Any, settings: ReadSettings, *taken: str) -> Dataset:
+    for key in {"format", "split", "dtype", "eos"}.difference(format.keys, taken):
+        if getattr(settings, key) is not None:
+            raise SettingError(
+                f"source {settings.source!r}: `{key}` does not apply to its kind of data "
+                f"({format.name}): remove it"
+            )
+    dataset: Dataset = format.function()(data, settings)
+    return dataset

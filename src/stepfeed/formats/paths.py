@@ -1,74 +1,154 @@
 """Paths, globs and folders -> files, in an order that is the same on every machine."""
 
-# os.path is several times quicker over a million files, and its questions never raise.
-# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH113, PTH118, PTH119, PTH122, PTH207
+# ruff: noqa: PTH111, PTH118
 
-import glob
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from stepfeed.errors import DataError, suggest
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.readers.blocks import where
+import numpy as np
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson", ".jsonlines")
-DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
-SOURCE_SUFFIXES = (".md", ".rst", ".py", ".ipynb", ".js", ".log", ".yaml", ".yml")
+from stepfeed._corrections import Correction
+from stepfeed._settings import ReadSettings
+from stepfeed.errors import DataError, StepfeedError, suggest
+from stepfeed.formats.splits import CARD, files_of_hub, files_of_split, warn_of_splits
+from stepfeed.formats.table import DATA_SUFFIXES, RECORD_SUFFIXES
+from stepfeed.storage.file import File, printable_name, suffix_of
+from stepfeed.storage.listing import WILDCARD, exists, glob, is_file, is_folder
 
-_RECORD_SUFFIXES = {*JSON_SUFFIXES, *DELIMITERS, *COLUMNAR_SUFFIXES}
 _NOT_DATA = ("_SUCCESS", "_metadata", "_common_metadata")  # Spark and Dask leave these
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _PATH_LIKE = re.compile(r"(?!\w+://)(\S*/\S*|\S+\.[a-zA-Z*][\w*]{0,9})")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_STRINGS_TO_LOOK_AT = 16
 
 
-def suffix_of(path: Path) -> str:
-    """Return the suffix that may name a file's format.
+def as_paths(data: Any) -> list[str] | None:
+    """Return the paths that `data` is, or None if it is no path or list of them.
 
-    >>> suffix_of(Path("a.v2.JSONL.gz"))
-    '.jsonl'
+    A list of strings may also be the texts themselves. A typo must not make paths pass for texts.
     """
-    return os.path.splitext(_COMPRESSED.sub("", path.name.lower()))[1]
+    if isinstance(data, str | os.PathLike):
+        return [os.path.expanduser(data)]
+    is_array = isinstance(data, np.ndarray) and data.ndim == 1  # as np.array_split gives
+    first = list(data[:_STRINGS_TO_LOOK_AT]) if is_array or isinstance(data, list | tuple) else []
+    if not (first and all(isinstance(item, str | os.PathLike) for item in first)):
+        return None
+    names = [name for name in map(os.fspath, first) if len(name) <= 4096 and "\n" not in name]
+    are_words = not re.search(r"\s", "".join(map(os.fspath, first)))
+    are_paths = (
+        sum(map(_looks_like_path, names)) == len(first)
+        or any(isinstance(item, os.PathLike) for item in first)
+        or any(map(_names_data if are_words else is_file, map(os.path.expanduser, names)))
+    )
+    return [os.path.expanduser(item) for item in data] if are_paths else None
 
 
-def looks_like_path(name: str | os.PathLike[str]) -> bool:
-    """Tell a path from a text, even if it has a typo.
-
-    >>> [looks_like_path(name) for name in ("corpus/*", "my books/a.jsonl.gz", "It is 9 a.m")]
+def _looks_like_path(name: str) -> bool:
+    """
+    >>> [_looks_like_path(name) for name in ("corpus/*", "my books/a.jsonl.gz", "It is 9 a.m")]
     [True, True, False]
     """
-    if not isinstance(name, str):
-        return True
-    if len(name) > 4096 or "\n" in name:
+    is_known = suffix_of(name) in DATA_SUFFIXES or bool(_PATH_LIKE.fullmatch(name))
+    return is_known or _names_data(os.path.expanduser(name))
+
+
+def _names_data(name: str) -> bool:
+    if not re.search(r"\w", name):  # such as "." or "*", in a list of signs
         return False
-    known = suffix_of(Path(name)) in (*_RECORD_SUFFIXES, ".txt", ".idx", ".bin", ".tar")
-    return known or bool(_PATH_LIKE.fullmatch(name)) or os.path.exists(name)
+    name = next(_expand_ranges(name))
+    if exists(name) or exists(f"{name}.idx"):
+        return True
+    with suppress(StepfeedError, re.error):
+        return bool(WILDCARD.search(name) and "**" not in name and any(glob(name, ".")))
+    return False
 
 
-def find_files(patterns: Sequence[str | os.PathLike[str]], settings: IndexSettings) -> list[Path]:
+def find_files(
+    patterns: Sequence[str], settings: ReadSettings
+) -> tuple[list[File], set[Correction]]:
     """Return the files of each pattern in turn. Every pattern must match, and no file twice."""
-    files: list[Path] = []
-    for pattern in patterns:
-        for name in _expand_ranges(os.path.expanduser(pattern)):
-            files += _matches(name, settings)
-    _refuse_repeats(files, settings.source)
-    return files
+    finder = _Finder(settings)
+    names = [name for each in patterns for p in _expand_ranges(each) for name in finder.matches(p)]
+    _refuse_repeats(names, settings.source)
+    return list(map(File.at, names)), finder.corrections
 
 
-def _refuse_repeats(files: Sequence[Path], source: str) -> None:
+class _Finder:
+    def __init__(self, settings: ReadSettings) -> None:
+        self.corrections: set[Correction] = set()
+        self._settings = settings
+        self._source = f"source {settings.source!r}"
+
+    def matches(self, pattern: str) -> list[str]:
+        path = str(Path(pattern).absolute())
+        if is_file(path):
+            names = [path]
+        elif is_file(f"{path}.idx"):  # Megatron's files go by their prefix
+            names = [f"{path}.idx"]
+        elif is_folder(path):
+            names = self._glob("**", path)[0]
+            if exists(f"{path}/{CARD}") and (chosen := files_of_hub(path, names, self._settings)):
+                if not RECORD_SUFFIXES.intersection(map(suffix_of, names)):  # others were refused
+                    self.corrections.add(Correction.HUB_FOLDER)
+                return self._of_one_kind(path, chosen)
+        else:
+            names = self._matches_of_glob(pattern)
+        if not names:
+            raise DataError(f"{self._source}: {_why_nothing(Path(pattern))}")
+        if self._settings.split is not None:
+            names = files_of_split(path, names, self._settings)
+        elif is_folder(path):
+            warn_of_splits(path, names, self._settings)
+        return self._of_one_kind(path, names) if is_folder(path) else names
+
+    def _matches_of_glob(self, pattern: str) -> list[str]:
+        names, folders = self._glob(pattern, str(Path.cwd()))
+        if Path(pattern).name == "**":
+            return names
+        had_files, found = bool(names), set(names)
+        for folder in folders:
+            parts = set(self._glob("**", folder)[0]).difference(found)
+            # Spark and pandas write a table as a folder with a file's name.
+            if parts and (suffix_of(folder) in RECORD_SUFFIXES or not had_files):
+                found.update(self._of_one_kind(folder, sorted(parts)))
+                self.corrections.update([Correction.FOLDER_OF_PARTS] * had_files)
+            elif parts:
+                logging.getLogger("stepfeed").warning(
+                    f"stepfeed: {self._source}: {printable_name(pattern)} matches files, so the "
+                    f"folder {printable_name(folder)} is left out: use ** to take its files too"
+                )
+        return sorted(found)
+
+    def _glob(self, pattern: str, root: str) -> tuple[list[str], list[str]]:
+        names, folders = glob(pattern, root, os.path.normpath(self._settings.cache))
+        return [name for name in names if name.rpartition(os.sep)[2] not in _NOT_DATA], folders
+
+    def _of_one_kind(self, folder: str, names: list[str]) -> list[str]:
+        suffixes = set(map(suffix_of, names))
+        if suffixes & RECORD_SUFFIXES and suffixes - RECORD_SUFFIXES:
+            example = os.path.join(folder, "**", f"*{min(suffixes & RECORD_SUFFIXES)}*")
+            raise DataError(
+                f"{self._source}: the folder {printable_name(folder)} holds files of several kinds "
+                f"({sorted(suffixes)}): choose with a glob, such as {printable_name(example)}"
+            )
+        return names
+
+
+def _refuse_repeats(names: Sequence[str], source: str) -> None:
     """A file may be reached twice by two spellings, or through a link to its folder."""
     real_folder = cache(os.path.realpath)
     seen = set()
-    for file in files:
-        folder, name = os.path.split(file)
+    for path in names:
+        folder, _, name = path.rpartition(os.sep)
         if (place := (real_folder(folder), name)) in seen:
             raise DataError(
-                f"source {source!r} names {where(file)} twice: name it once, and use `weight` or "
-                "`epochs` to repeat data"
+                f"source {source!r} names {printable_name(path)} twice: name it once, and use "
+                "`weight` or `epochs` to repeat data"
             )
         seen.add(place)
 
@@ -79,7 +159,7 @@ def _expand_ranges(pattern: str) -> Iterator[str]:
     >>> list(_expand_ranges("part-{08..10}.tar"))
     ['part-08.tar', 'part-09.tar', 'part-10.tar']
     """
-    if not (found := _RANGE.search(pattern)) or os.path.lexists(pattern):
+    if not (found := _RANGE.search(pattern)) or exists(pattern):
         yield pattern
         return
     first, last = sorted(found.groups(), key=int)
@@ -88,44 +168,15 @@ def _expand_ranges(pattern: str) -> Iterator[str]:
         yield from _expand_ranges(pattern[: found.start()] + digits + pattern[found.end() :])
 
 
-def _matches(pattern: str, settings: IndexSettings) -> list[Path]:
-    path = Path(pattern)
-    if os.path.isfile(path):
-        return [path]
-    if os.path.isfile(f"{pattern}.idx"):  # Megatron's files go by their prefix
-        return [Path(f"{pattern}.idx")]
-    is_folder = os.path.isdir(path)
-    wildcard = f"{glob.escape(pattern)}/**" if is_folder else pattern
-    in_cache = os.path.join(os.path.abspath(settings.cache), "")
-    names = sorted(glob.glob(wildcard, recursive=True))
-    files = [
-        Path(name)
-        for name in names
-        if (os.path.isfile(name) or not os.path.exists(name))  # a broken link must be noticed
-        and os.path.basename(name) not in _NOT_DATA
-        and not os.path.abspath(name).startswith(in_cache)
-    ]
-    if not files:
-        raise DataError(f"source {settings.source!r}: {_why_nothing(path)}")
-    suffixes = {suffix_of(file) for file in files} if is_folder else set()
-    if suffixes & _RECORD_SUFFIXES and suffixes - _RECORD_SUFFIXES:
-        raise DataError(
-            f"source {settings.source!r}: the folder {where(path)} holds files of several kinds "
-            f"({sorted(suffixes)}): choose with a glob, such as "
-            f"{where(path / '**' / f'*{min(suffixes & _RECORD_SUFFIXES)}*')}"
-        )
-    return files
-
-
 def _why_nothing(path: Path) -> str:
-    name = where(path)
+    name = printable_name(path)
     if re.match(r"\w\w+:/", name):
         return f"{name} is a URL: download or mount the data, and give its path"
-    if os.path.isdir(path):
+    if is_folder(str(path)):
         return f"the folder {name} has no files"
-    if os.path.exists(path):
+    if exists(str(path)):
         return f"{name} is not a regular file: save the data to one"
-    if re.search(r"[*?[]", name):
+    if WILDCARD.search(name):
         return f"no file matches {name}: check the folder and the pattern"
     try:
         advice = suggest(path.name, sorted(other.name for other in path.parent.iterdir()))

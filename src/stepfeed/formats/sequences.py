@@ -1,101 +1,121 @@
-"""Opens anything with a length and an index: a list, an array, a torch dataset."""
+"""Anything with a length and an index: a list, an array, a data frame, a torch dataset."""
 
+import inspect
+import logging
 import sys
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Executor
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stepfeed._digest import digest
-from stepfeed.collate.tokens import count_targets, has_labels, ids_of, is_token_sample
-from stepfeed.errors import DataError, SettingError
+from stepfeed._settings import ReadSettings
+from stepfeed._types import Ints
+from stepfeed.collate.tokens import ids_of, is_token_sample
+from stepfeed.errors import DataError, SettingError, failure
 from stepfeed.formats.fingerprints import column_digest, samples_digest, spread_rows
-from stepfeed.indexing.cache import cached_array
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.sources.measures import How, measure
-from stepfeed.stores.protocol import Store
-from stepfeed.stores.sequence import Constant, SequenceStore, TokenSequenceStore
-from stepfeed.tokenization.shapes import (
-    MISSING,
-    BadRecordError,
-    Shape,
-    find_field,
-    find_shape,
-    wanted_fields,
+from stepfeed.formats.in_memory import (
+    count_tokens,
+    has_usual_names,
+    indexed,
+    shape_in_memory,
+    shifted_sizes,
+    with_tokens,
 )
+from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.protocol import Column, Constant
+from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE
 
-_ROWS_A_BATCH = 1024
 _PLAIN = (list, tuple, range, np.ndarray, np.memmap)
 _PROBES_OF_PLAIN, _PROBES_OF_OTHERS = 1024, 32  # rows that go into a fingerprint
+_ROWS_A_BATCH = 64  # few, since a sample may be a video
 
 
-def open_sequence(data: Any, settings: IndexSettings, executor: Executor | None = None) -> Store:
-    """Return a store over `data`. Text is tokenized; other samples stay as they are.
+class SequenceStore:
+    """Loads samples one by one. Each has size 1."""
+
+    sizes = Constant(1)
+    fingerprint = ""  # its dataset has one, which depends on the sizes
+
+    def __init__(self, data: Any, source: str) -> None:
+        self.data = data
+        self._source = source
+        self._length = len(data)
+        self._takes_seed = has_parameter(data.__getitem__, "seed")
+        if not self._length:
+            raise DataError(f"source {source!r} has no samples: give it some, or remove it")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read_one(self, row: int, seed: int = 0) -> Any:
+        try:
+            return self.data.__getitem__(row, seed=seed) if self._takes_seed else self.data[row]
+        except Exception as error:
+            raise failure(f"reading source {self._source!r}, row {row}", error) from error
+
+    def read(self, rows: Ints, /) -> Sequence[Any]:
+        return [self.read_one(row) for row in rows.tolist()]
+
+    def batches(self, size: int = _ROWS_A_BATCH) -> Iterator[list[Any]]:
+        for first in range(0, len(self), size):
+            yield list(map(self.read_one, range(first, min(first + size, len(self)))))
+
+    def as_dataset(self, head: Sequence[Any], identify: Callable[[Column], str]) -> Dataset:
+        dataset = replace(Dataset.of(self, self._source), head=head, identify=identify)
+        return replace(dataset, read_one=self.read_one, takes_seed=self._takes_seed)
+
+
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
+    """Return whether a user's function asks for the argument `name`."""
+    try:
+        return name in inspect.signature(function).parameters
+    except (TypeError, ValueError):  # a built-in with no signature
+        return False
+
+
+def open_sequence(given: Any, settings: ReadSettings) -> Dataset:
+    """Text is tokenized; other samples stay as they are.
 
     Data with a string as its `fingerprint` attribute is measured once, and not at every start.
     """
-    data = _by_position(data, settings.source)
-    if not len(data):
-        raise DataError(f"source {settings.source!r} has no samples: give it some, or remove it")
+    store = SequenceStore(data := _by_position(given, settings.source), settings.source)
     own_key = getattr(data, "fingerprint", None)
     key = digest(own_key, len(data)) if isinstance(own_key, str) else None
-    store = SequenceStore(data, settings.source, key)
-    first = store.sample(0)
-    if needs_indexing(first, settings):
-        return _indexed(store, settings, executor)
-    store.looks_like_tokens = is_token_sample(first)
-    if settings.sizes is not None:
-        store = with_given_sizes(store, first, settings)
-    elif store.looks_like_tokens:
-        store = _scanned(data, settings, key)
-    else:
-        _refuse_batch_of_one(first, settings.source)
-    probes = () if key else _probes(store, was_scanned=settings.sizes is None)
-    sizes = column_digest(store.sizes, len(store))
-    store.fingerprint = digest(len(store), key, sizes, samples_digest(probes))
-    return store
+    is_cheap = type(data) in _PLAIN or data is not given
+    first, *_ = head = next(store.batches(RECORDS_THAT_DECIDE if is_cheap else 1))
 
+    def content() -> str:
+        return key or samples_digest(row for batch in store.batches() for row in batch)
 
-def needs_indexing(first: Any, settings: IndexSettings) -> bool:
-    """Return whether samples like `first` are text to tokenize, or hold the field asked for."""
-    if settings.field is None or (
-        settings.field in ("text", "input_ids") and is_token_sample(first)
-    ):
-        return False
-    if settings.field != "text":
-        try:
-            return find_shape([first], settings).kind != "record"
-        except BadRecordError as error:
-            raise DataError(f"source {settings.source!r}, row 0: {error}") from None
-    if settings.tokenizer is None or settings.sizes is not None:
-        return False
-    if isinstance(first, Mapping):
-        fields = wanted_fields(settings)
-        return any(find_field(first, names[0]) is not MISSING for names in fields)
-    return isinstance(first, str) or (
-        isinstance(first, list) and find_shape([first], settings) == Shape("chat")
-    )
-
-
-def with_given_sizes(store: SequenceStore, first: Any, settings: IndexSettings) -> SequenceStore:
-    """Apply `settings.sizes`. Integers are tokens only if their size is their number."""
-    sizes = measure(store, cast(How, settings.sizes), settings, whole=True)
-    if is_token_sample(first) and sizes[np.zeros(1, np.int64)] == len(ids_of(first)):
-        tokens = TokenSequenceStore(store.data, settings.source, store.cache_key)
-        in_sight = store.data if type(store.data) in (list, tuple) else [first]
-        tokens.has_labels = any(map(has_labels, in_sight)) or None
-        tokens.find_column, store = store.find_column, tokens
-    store.sizes, store.sized_by = sizes, settings.sizes
-    return store
+    shape = shape_in_memory(head, settings)
+    names = {name for sample in head if isinstance(sample, Mapping) for name in sample}
+    is_bare = not shape.names and settings.field in ("text", "input_ids", None)
+    is_in_place = shape.kind == "tokens" and (is_bare or has_usual_names(names, shape, settings))
+    if not (is_in_place or shape.kind == "record"):
+        return indexed(partial(store.batches, 1024), content(), first, shape, settings)
+    is_scanned = is_in_place and settings.sizes is None
+    identify = partial(_fingerprint, store, key, is_scanned)
+    dataset = store.as_dataset(data if type(data) in (list, tuple) else head, identify)
+    dataset = replace(dataset, is_cacheable=key is not None)
+    if not is_scanned:
+        _check_records(data, first, settings)
+        return dataset
+    fields = dataset.token_fields(head, settings.keep, as_given=settings.field is None)
+    if isinstance(data, np.ndarray) and data.ndim == 2:
+        sizes = Constant(data.shape[1])
+        return replace(dataset, given_sizes=sizes, count_targets=shifted_sizes, fields=fields)
+    counts = count_tokens(store.batches, fields, settings, key)
+    return with_tokens(dataset, fields, counts, content, settings)
 
 
 def _by_position(data: Any, source: str) -> Any:
     if hasattr(data, "iloc"):  # pandas indexes by label, or by column
         return data.to_dict("records") if data.ndim == 2 else data.to_list()
     if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.Table | arrow.RecordBatch):
-        from stepfeed.stores.arrow import TableRows
+        from stepfeed.formats.hugging_face.tables import TableRows
 
         return TableRows(arrow.table(data))  # Arrow indexes by column
     if isinstance(data, bytes) or (isinstance(data, Mapping) and 0 not in data):
@@ -106,17 +126,31 @@ def _by_position(data: Any, source: str) -> Any:
     return data
 
 
-def _refuse_batch_of_one(first: Any, source: str) -> None:
-    """A tokenizer's `return_tensors` makes these, and each would count as 1 token."""
+def _check_records(data: Any, first: Any, settings: ReadSettings) -> None:
+    """Catch tokens in a form that would count as samples of size 1."""
+    if settings.sizes is not None:
+        return
     shape = tuple(getattr(ids_of(first), "shape", ())) if isinstance(first, Mapping) else ()
-    if len(shape) == 2 and shape[0] == 1:
+    if len(shape) == 2 and shape[0] == 1:  # as a tokenizer's `return_tensors` makes
         raise DataError(
-            f"source {source!r}, row 0 has `input_ids` of shape {shape}: drop the first "
+            f"source {settings.source!r}, row 0 has `input_ids` of shape {shape}: drop the first "
             "dimension, or give `sizes` and a `collate`"
+        )
+    is_flat = isinstance(data, np.ndarray) and is_token_sample(data)
+    if is_flat and settings.field is not None and (data.itemsize < 8 or type(data) is np.memmap):
+        logging.getLogger("stepfeed").warning(
+            f"stepfeed: source {settings.source!r} is a flat array, so each number is a sample. If "
+            "they are tokens, give their file as `data`, with `dtype` and `eos`; if not, set "
+            "`field` to null"
         )
 
 
-def _probes(store: SequenceStore, *, was_scanned: bool) -> Iterator[Any]:
+def _fingerprint(store: SequenceStore, key: str | None, is_scanned: bool, sizes: Column) -> str:
+    probes = () if key else _probes(store, is_scanned)
+    return digest(len(store), key, column_digest(sizes, len(store)), samples_digest(probes))
+
+
+def _probes(store: SequenceStore, is_scanned: bool) -> Iterator[Any]:
     """Yield the samples that go into a fingerprint.
 
     A dataset that runs the user's code may be slow, or give something new at each reading. It is
@@ -125,10 +159,10 @@ def _probes(store: SequenceStore, *, was_scanned: bool) -> Iterator[Any]:
     count = _PROBES_OF_PLAIN if type(store.data) in _PLAIN else _PROBES_OF_OTHERS
     rows = spread_rows(len(store), count).tolist()
     if _runs_no_code(store.data):
-        for sample in map(store.sample, rows):
+        for sample in map(store.read_one, rows):
             yield sample.flat[:4096] if isinstance(sample, np.ndarray) else sample  # to be quick
-    elif was_scanned and store.looks_like_tokens:
-        readings = {samples_digest(ids_of(store.sample(row)) for row in rows) for _ in range(2)}
+    elif is_scanned:
+        readings = {samples_digest(ids_of(store.read_one(row)) for row in rows) for _ in range(2)}
         if len(readings) == 1:
             yield from readings
 
@@ -143,47 +177,3 @@ def _runs_no_code(data: Any) -> bool:
     if kind is torch.utils.data.ConcatDataset:
         return all(map(_runs_no_code, data.datasets))
     return kind in (torch.Tensor, torch.utils.data.TensorDataset)
-
-
-def _scanned(data: Any, settings: IndexSettings, key: str | None) -> TokenSequenceStore:
-    store = TokenSequenceStore(data, settings.source, key)
-    if isinstance(data, np.ndarray) and data.ndim == 2:
-        store.sizes = Constant(data.shape[1])
-        return store
-
-    def scan() -> NDArray[Any]:
-        return _sizes_and_targets(store, settings.source)
-
-    sizes, targets = (
-        cached_array(settings.cache, key, lambda: [scan().ravel()]).reshape(2, -1)
-        if key
-        else scan()
-    )
-    store.sizes = sizes
-    if np.any(targets != np.maximum(sizes - 1, 0)):
-        store.has_labels, store.whole_targets = True, targets
-    return store
-
-
-def _sizes_and_targets(store: SequenceStore, source: str) -> NDArray[np.int64]:
-    counts = np.empty((2, len(store)), np.int64)
-    for row in range(len(store)):
-        if not is_token_sample(sample := store.sample(row)):
-            raise DataError(
-                f"source {source!r}, row {row} is {sample!r:.60}, but row 0 is tokens: give every "
-                "sample as a list or array of integers"
-            )
-        size = len(ids_of(sample))
-        counts[:, row] = size, count_targets(sample, 0, size)
-    return counts
-
-
-def _indexed(store: SequenceStore, settings: IndexSettings, executor: Executor | None) -> Store:
-    from stepfeed.indexing.memory import index_records
-
-    def batches() -> Iterator[list[Any]]:
-        for first in range(0, len(store), _ROWS_A_BATCH):
-            yield list(store.read(np.arange(first, min(first + _ROWS_A_BATCH, len(store)))))
-
-    content = store.cache_key or samples_digest(row for batch in batches() for row in batch)
-    return index_records(batches, content, settings, executor)

@@ -2,22 +2,22 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
+from stepfeed._corrections import RULES_VERSION
 from stepfeed._digest import digest
+from stepfeed._settings import ReadSettings
 from stepfeed.errors import StoreError
 from stepfeed.indexing.catalog import Catalog, Entry
 from stepfeed.indexing.pool import ProcessPool, usable_cores
 from stepfeed.indexing.progress import progress_bar
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.indexing.stamps import Stamp
 from stepfeed.indexing.tasks import Input, Task, run_task, shape_of
 from stepfeed.readers.blocks import BLOCK_BYTES, Block
-from stepfeed.tokenization.tokenizer import load_tokenizer, share_tokenizer
+from stepfeed.tokenization.tokenizer import share_tokenizer
 
 MOST_HELD_BYTES = 4 << 20  # the data that one task carries to its worker
 WORTH_PROCESSES = 8 << 20  # for less, starting them takes longer than the work
@@ -27,25 +27,19 @@ _MOST_PENDING = 4096
 _CARRYING_FOR_A_CLUSTER = 32
 
 
-def split(
-    key: str,
-    name: str,
-    blocks: Iterator[Block],
-    settings: IndexSettings,
-    shard_bytes: int,
-    stamp: Stamp | None = None,
-) -> Iterator[Task]:
+def split(key: str, whole: Input, settings: ReadSettings, shard_bytes: int) -> Iterator[Task]:
     """Cut one long input into tasks, which all get the shape of its first records."""
+    blocks = iter(whole.blocks())
     first, shape = [], None
     for block in islice(blocks, _BLOCKS_TO_LOOK_AT):
         first.append(block)
         if batch := next((batch for batch in block.read() if batch.places), None):
-            shape = shape_of(name, batch, settings)
+            shape = shape_of(whole.name, batch, settings)
             break
 
     def task(run: list[Block]) -> Task:
-        source = Input(name, partial(iter, run), shape, stamp)
-        return Task(digest(key, BLOCK_BYTES, done, len(run)), [source], size, held)
+        part = replace(whole, blocks=partial(iter, run), shape=shape)
+        return Task(digest(key, BLOCK_BYTES, done, len(run)), [part], size, held)
 
     run: list[Block] = []
     done = size = held = 0
@@ -60,11 +54,7 @@ def split(
 
 
 def build(
-    tasks: Iterable[Task],
-    size: int | None,
-    catalog: Catalog,
-    settings: IndexSettings,
-    executor: Executor | None,
+    tasks: Iterable[Task], size: int | None, catalog: Catalog, settings: ReadSettings
 ) -> Iterator[Entry]:
     """Yield the shard of each task in turn. `size` is the sum of theirs, if it is known."""
     if not catalog.writable:
@@ -74,11 +64,11 @@ def build(
         )
     with ExitStack() as stack:
         advance = stack.enter_context(progress_bar(f"indexing {settings.source!r}", size))
-        for folder in (catalog.scratch, catalog.cache / "shards"):
-            folder.mkdir(parents=True, exist_ok=True)
-        if settings.tokenizer is not None:
-            tokenizer = load_tokenizer(settings.tokenizer, catalog.cache)
-            settings = replace(settings, tokenizer=share_tokenizer(tokenizer, catalog.cache))
+        tokenizer = settings.tokenizer and share_tokenizer(settings.tokenizer, catalog.cache)
+        executor, settings = (
+            settings.executor,
+            replace(settings, tokenizer=tokenizer, executor=None),
+        )
         pending: deque[tuple[Future[Entry], int, int]] = deque()
         stack.callback(lambda: [future.cancel() for future, *_ in pending])
 
@@ -100,12 +90,12 @@ def build(
             if executor is None and max(size or 0, work) > WORTH_PROCESSES and cores > 1:
                 executor = stack.enter_context(ProcessPool(cores))
             future: Future[Entry] = Future()
-            if found := catalog.check(task.key):
+            if (found := catalog.check(task.key)) and found[0].rules == RULES_VERSION:
                 future.set_result(found[0])
             elif executor is None:
-                future.set_result(run_task(task, settings, catalog.scratch))
+                future.set_result(run_task(task, settings))
             else:
-                future = executor.submit(run_task, task, settings, catalog.scratch)
+                future = executor.submit(run_task, task, settings)
             pending.append((future, task.size, task.held))
             while pending and (pending[0][0].done() or is_crowded()):
                 yield finish_oldest()

@@ -1,33 +1,32 @@
 """Which shards the cache holds, and whether they can be trusted.
 
 A listing is a small file that names the shards of one task, one file or one whole source. Its key
-is a digest of the data's bytes and the settings, so a listing is never stale: it is only unused.
+is a digest of the data's bytes and the settings, and a shard's name is a digest of its own bytes.
+So no process can spoil another's work, with or without a lock.
 """
 
 import json
 import logging
-import os
-import shutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from stepfeed._digest import digest
+from stepfeed._settings import ReadSettings
 from stepfeed.errors import StepfeedError, StoreError
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.indexing.stamps import Digests, stamp_of, write_whole
+from stepfeed.indexing.digests import Digests
+from stepfeed.storage.atomic import can_write, remove_abandoned, sync, write_whole
+from stepfeed.storage.file import File
+from stepfeed.storage.locks import locked
 
-FORMAT = 1
-
-_SECONDS_BEFORE_SAYING_SO = 2
-_log = logging.getLogger("stepfeed")
+FORMAT = 2
+_LISTINGS = ("{}.v2.json", "{}.json")  # format 1 keeps its files, for runs that still read them
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One shard."""
+    """One shard. The defaults are what a listing of format 1 means."""
 
     name: str
     digest: str
@@ -35,6 +34,12 @@ class Entry:
     bad: int  # the records that were skipped
     has_tokens: bool
     first_file: int = 0  # the shard numbers its files from this one of the source
+    empty: int = 0  # the rows with no tokens that were not skipped
+    kinds: dict[str, str] = field(default_factory=dict)  # of its labels and its other fields
+    rules: int = 1  # the version of the reading rules that made it
+    corrections: list[str] = field(default_factory=list)  # those that apply to its data
+    left_out: list[str] = field(default_factory=list)  # numeric fields that `keep` could name
+    notices: dict[str, int] = field(default_factory=dict)  # each with the file that it is about
 
 
 def shard_path(cache: Path, name: str) -> Path:
@@ -44,67 +49,59 @@ def shard_path(cache: Path, name: str) -> Path:
 def write_listing(cache: Path, key: str, entries: Sequence[Entry]) -> None:
     shards = [asdict(entry) for entry in entries]
     listing = {"format": FORMAT, "shards": shards, "checksum": digest(key, shards)}
-    write_whole(cache / "shards" / f"{key}.json", json.dumps(listing).encode())
+    write_whole(cache / "shards" / _LISTINGS[0].format(key), json.dumps(listing).encode())
 
 
 class Catalog:
     """The cache, as one source sees it."""
 
-    def __init__(self, settings: IndexSettings, key: str) -> None:
+    def __init__(self, settings: ReadSettings, key: str) -> None:
         self.cache = settings.cache
-        self.scratch = self.cache / "scratch" / key
-        nearest = next(filter(os.path.exists, [self.scratch, *self.scratch.parents]))
-        self.writable = os.access(nearest, os.W_OK) and os.path.isdir(nearest)  # noqa: PTH112
+        self.writable = can_write(self.cache / "shards")
+        self.digests = Digests(self.cache, key)
         self._settings = settings
         self._key = key
         self._warned = False
-        self.digests = Digests(self.cache, key, self.writable)
 
     def recall(self, key: str) -> list[Entry] | None:
         """Return a listing, if the sizes and times of its shards vouch for them."""
-        entries = self._read(key)
-        for entry in entries or ():
-            path = shard_path(self.cache, entry.name)
-            try:
-                if self.digests.recall(path, stamp_of(path)) != entry.digest:
-                    return None
-            except StoreError:
-                return None
-        return entries
+        if self._settings.verify or (entries := self._read(key)) is None:
+            return None
+        found = map(self.digests.recall, self._shards(entries))
+        return entries if list(found) == [entry.digest for entry in entries] else None
 
-    def check(self, key: str, executor: Executor | None = None) -> list[Entry] | None:
+    def check(self, key: str) -> list[Entry] | None:
         """Return a listing if its shards are intact, reading those that may have changed."""
         if (entries := self._read(key)) is None:
             return None
-        paths = [shard_path(self.cache, entry.name) for entry in entries]
-        try:
-            digests = self.digests.find(paths, [stamp_of(path) for path in paths], executor)
-        except StoreError:
-            digests = []
-        if digests == [entry.digest for entry in entries]:
+        found = self.digests.find(self._shards(entries), self._settings.executor)
+        if found == [entry.digest for entry in entries]:
             return entries
         if not self._warned:
             self._warned = True
-            _log.warning("stepfeed: a shard of %r is damaged or missing", self._settings.source)
+            logging.getLogger("stepfeed").warning(
+                f"stepfeed: a shard of {self._settings.source!r} is damaged or missing"
+            )
         return None
 
     def adopt(self, entry: Entry) -> None:
         """Trust a new shard, once it is on the disk. Waiting for that here frees its worker."""
-        path = shard_path(self.cache, entry.name)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-        self.digests.remember(path, stamp_of(path), entry.digest)
+        sync(path := shard_path(self.cache, entry.name))
+        self.digests.remember(File.at(path), entry.digest)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Be the only process that works on this source's index."""
+        """Be the only process that works on this source's index, if locks allow."""
+        source = self._settings.source
         try:
             with ExitStack() as stack:
                 if self.writable:
-                    stack.enter_context(self._lock())
-                    stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
-                    self.digests = Digests(self.cache, self._key, True)  # as the last one left it
+                    (self.cache / "shards").mkdir(parents=True, exist_ok=True)
+                    lock = self.cache / "locks" / f"{self._key}.lock"
+                    stack.enter_context(locked(lock, f"index {source!r}"))
+                    self.digests = Digests(self.cache, self._key)  # as the last one left it
                     stack.callback(self.digests.save)
+                    stack.callback(remove_abandoned, self.cache / "partial")
                 if self._settings.verify:
                     self.digests.forget()
                 yield
@@ -112,30 +109,24 @@ class Catalog:
             if isinstance(error, StepfeedError):
                 raise
             raise StoreError(
-                f"indexing source {self._settings.source!r} into {str(self.cache)!r} failed "
-                f"({error}): see that it has room and that every worker can write to it, or set "
-                "`cache`"
+                f"indexing source {source!r} into {str(self.cache)!r} failed ({error}): see that "
+                "it has room and that every worker can write to it, or set `cache`"
             ) from error
 
-    def _lock(self) -> AbstractContextManager[object]:
-        """There is no time limit: the lock is freed when its holder is done, or dead."""
-        from filelock import FileLock, Timeout
-
-        lock = FileLock(self.scratch.with_suffix(".lock"))
+    def _shards(self, entries: Sequence[Entry]) -> list[File]:
         try:
-            return lock.acquire(timeout=_SECONDS_BEFORE_SAYING_SO)
-        except Timeout:
-            _log.warning("stepfeed: waiting for another process to index %r", self._settings.source)
-            return lock.acquire()
+            return [File.at(shard_path(self.cache, entry.name)) for entry in entries]
+        except StoreError:
+            return []
 
     def _read(self, key: str) -> list[Entry] | None:
-        path = self.cache / "shards" / f"{key}.json"
+        paths = (self.cache / "shards" / name.format(key) for name in _LISTINGS)
         try:
-            listing = json.loads(path.read_bytes())
+            listing = json.loads((path := next(filter(Path.exists, paths))).read_bytes())
             is_newer = listing["format"] > FORMAT
             if not is_newer and listing["checksum"] != digest(key, listing["shards"]):
                 return None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, StopIteration):
             return None
         if is_newer:
             raise StoreError(
@@ -143,6 +134,6 @@ class Catalog:
                 f"release's {FORMAT}: upgrade stepfeed, or set `cache` to another folder"
             )
         entries = [Entry(**shard) for shard in listing["shards"]]
-        if self._settings.bad_records == "error" and any(entry.bad for entry in entries):
-            return None  # reading the data again will find the record, and name it
-        return entries
+        skips = self._settings.bad_records == "skip"
+        # Reading the data again will name a bad record, or leave an empty one out.
+        return None if any(entry.empty if skips else entry.bad for entry in entries) else entries

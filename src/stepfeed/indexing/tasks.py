@@ -2,33 +2,27 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stepfeed._settings import ReadSettings
 from stepfeed._types import Floats
-from stepfeed.errors import DataError
+from stepfeed.collate.fields import SAMPLE
+from stepfeed.errors import BadRecordError, DataError
 from stepfeed.indexing.catalog import Entry, shard_path, write_listing
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.indexing.stamps import Stamp, digest_file, stamp_of
+from stepfeed.indexing.digests import full_digest
+from stepfeed.indexing.findings import Findings
 from stepfeed.indexing.writing import ShardWriter
-from stepfeed.readers.blocks import Batch, Block, where
+from stepfeed.readers.blocks import Block, Parsed, where
+from stepfeed.readers.fields import MISSING, find_field, lacks
+from stepfeed.storage.atomic import partial_in
+from stepfeed.storage.file import File
+from stepfeed.tokenization.columns import table_records
 from stepfeed.tokenization.records import encode_records
-from stepfeed.tokenization.shapes import (
-    MISSING,
-    BadRecordError,
-    Shape,
-    check_columns,
-    find_field,
-    find_shape,
-    lacks,
-    mixed_kinds,
-    table_records,
-)
+from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE, Shape, find_shape
 from stepfeed.tokenization.tokenizer import load_tokenizer
 
 _load_once = lru_cache(maxsize=2)(load_tokenizer)
@@ -36,12 +30,12 @@ _load_once = lru_cache(maxsize=2)(load_tokenizer)
 
 @dataclass(frozen=True)
 class Input:
-    """A file, or some of it."""
+    """A file, some of it, or records that a program holds."""
 
     name: str
     blocks: Callable[[], Iterable[Block]]
-    shape: Shape | None = None  # known beforehand only for a part of a file
-    stamp: Stamp | None = None  # of the file, when its digest was taken
+    file: File | None = None  # as it was when its digest was taken
+    shape: Shape | None = None  # known beforehand only for a part
 
 
 @dataclass(frozen=True)
@@ -52,67 +46,97 @@ class Task:
     held: int = 0  # the bytes of data that it carries
 
 
-def run_task(task: Task, settings: IndexSettings, scratch: Path) -> Entry:
+def run_task(task: Task, settings: ReadSettings) -> Entry:
     """Write the task's shard and then its listing. It may run twice, even at the same time."""
-    with ExitStack() as files:
-        shard = _Shard(settings, ShardWriter(files, scratch))
+    with partial_in(settings.cache / "partial") as path:
+        shard = _Shard(settings, writer := ShardWriter(path.parent))
         for number, source in enumerate(task.inputs):
             shard.add_input(number, source)
-        written = shard.writer.finish()
-    writer = shard.writer
-    entry = Entry(task.key, digest_file(written), writer.rows, shard.bad, writer.has_tokens)
-    written.replace(shard_path(settings.cache, task.key))
-    write_listing(settings.cache, task.key, [entry])
+        writer.finish(path)
+        name = full_digest(File.at(path))
+        path.replace(shard_path(settings.cache, name))
+    entry = Entry(name, name, writer.rows, shard.bad, writer.has_tokens, empty=shard.empty)
+    write_listing(settings.cache, task.key, [entry := shard.findings.noted_in(entry)])
     return entry
 
 
-def shape_of(name: str, batch: Batch, settings: IndexSettings) -> Shape:
+def examine(inputs: Sequence[Input], settings: ReadSettings, *, whole: bool) -> Findings:
+    """Return what indexing would find, tokenizing nothing. Unless `whole`, in the first records."""
+    findings = Findings()
+    for number, source in enumerate(inputs):
+        shape = None
+        for batch in filter(lambda batch: batch.places, _batches(source)):
+            shape, encoded = shape or shape_of(source.name, batch, settings), None
+            if shape.kind == "tokens":
+                encoded = encode_records(batch.records, shape, None, skips_empty=False)
+            findings.add(number, batch, shape, encoded)
+            if not whole:
+                break
+    return findings
+
+
+def shape_of(name: str, batch: Parsed, settings: ReadSettings) -> Shape:
     """Return a file's shape, from the first batch that has records."""
+    first = batch.records[:RECORDS_THAT_DECIDE]
     try:
-        shape = find_shape(batch.records, settings)
-        check_columns(batch.records, settings.columns)
+        return find_shape(first if isinstance(first, list) else first.to_pylist(), settings)
     except BadRecordError as error:
         if batch.bad:  # the likelier cause
-            raise _bad_record(name, batch.unit, batch.bad) from None
+            raise bad_record(name, batch.unit, batch.bad, can_skip=False) from None
         raise DataError(f"{where(name, batch.unit, batch.places[0])}: {error}") from None
-    return shape
 
 
-@dataclass
+def bad_record(name: str, unit: str, bad: list[tuple[int, str]], can_skip: bool) -> DataError:
+    place, reason = min(bad)
+    other_fix = ", or set `bad_records` to skip" * can_skip
+    return DataError(f"{where(name, unit, place)}: {reason}: mend or remove it{other_fix}")
+
+
+def mixed_kinds(source: str, name: str) -> DataError:
+    return DataError(
+        f"source {source!r} has both tokens and other records, from {name} on, or classes for "
+        "only some: give each kind a source of its own, or set `field`"
+    )
+
+
 class _Shard:
-    settings: IndexSettings
-    writer: ShardWriter
-    bad: int = 0
-    kinds: set[bool] = field(default_factory=set)
+    def __init__(self, settings: ReadSettings, writer: ShardWriter) -> None:
+        self.findings = Findings()
+        self.bad = self.empty = 0
+        self._settings = settings
+        self._writer = writer
+        self._skips = settings.bad_records == "skip"
+        self._kinds: set[tuple[bool, bool]] = set()
 
     def add_input(self, number: int, source: Input) -> None:
-        shape, is_empty = source.shape, source.shape is None
+        shape = source.shape
         for batch in _batches(source):
             if batch.places:
-                shape = shape or shape_of(source.name, batch, self.settings)
+                shape = shape or shape_of(source.name, batch, self._settings)
                 self._add_batch(number, source.name, batch, shape)
             else:
-                self._refuse(source.name, batch.unit, batch.bad)
-            is_empty = is_empty and not (batch.places or batch.bad)
-        if is_empty:
-            self._refuse(source.name, "", [(0, "the file has no records")])
-        if source.stamp and stamp_of(Path(source.name))[:2] != source.stamp[:2]:
+                self._count_bad(source.name, batch)
+        if shape is None:
+            self.findings.notices.setdefault("the file has no records", number)
+        if source.file and source.file.has_changed():
             raise DataError(
-                f"{where(source.name)} changed while it was indexed: start again once it is written"
+                f"{source.name} changed while it was indexed: start again once it is written"
             )
 
-    def _add_batch(self, file: int, name: str, batch: Batch, shape: Shape) -> None:
-        settings, writer = self.settings, self.writer
-        self.kinds.add(shape.kind == "record")
-        if len(self.kinds) > 1:
-            raise mixed_kinds(settings.source, where(name))
+    def _add_batch(self, file: int, name: str, batch: Parsed, shape: Shape) -> None:
+        settings, writer = self._settings, self._writer
+        self._kinds.add((shape.kind == "record", shape.fields.kinds.get("labels") == SAMPLE))
+        if len(self._kinds) > 1:
+            raise mixed_kinds(settings.source, name)
         numbers, reasons = _find_numbers(batch.records, settings.columns)
         batch, encoded = batch.without(reasons), None
         if shape.kind != "record":
             tokenizer = _load_once(settings.tokenizer) if shape.kind != "tokens" else None
-            encoded = encode_records(batch.records, shape, tokenizer)
+            encoded = encode_records(batch.records, shape, tokenizer, self._skips)
             batch, numbers = batch.without(encoded.bad), np.delete(numbers, list(encoded.bad), 0)
-        self._refuse(name, batch.unit, batch.bad)
+            self.empty += int(np.count_nonzero(np.diff(encoded.tokens.offsets) == 0))
+        self._count_bad(name, batch)
+        self.findings.add(file, batch, shape, encoded)
         if not batch.places:
             return
         writer.add_places(file, batch.unit, np.asarray(batch.places))
@@ -122,20 +146,15 @@ class _Shard:
         if not encoded or settings.keep_text:
             writer.add_records(batch.records)
 
-    def _refuse(self, name: str, unit: str, bad: list[tuple[int, str]]) -> None:
-        if bad and self.settings.bad_records == "error":
-            raise _bad_record(name, unit, bad, ", or set `bad_records` to skip")
-        self.bad += len(bad)
+    def _count_bad(self, name: str, batch: Parsed) -> None:
+        if batch.bad and not self._skips:
+            raise bad_record(name, batch.unit, batch.bad, can_skip=True)
+        self.bad += len(batch.bad)
 
 
-def _batches(source: Input) -> Iterator[Batch]:
+def _batches(source: Input) -> Iterator[Parsed]:
     for block in source.blocks():
         yield from block.read()
-
-
-def _bad_record(name: str, unit: str, bad: list[tuple[int, str]], other_fix: str = "") -> DataError:
-    place, reason = min(bad)
-    return DataError(f"{where(name, unit, place)}: {reason}: mend or remove it{other_fix}")
 
 
 def _find_numbers(records: Any, fields: Sequence[str]) -> tuple[Floats, dict[int, str]]:

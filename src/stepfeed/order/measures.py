@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from stepfeed._random import random_word
 from stepfeed._samples import ROW, START, STOP
+from stepfeed._settings import BUILT_IN_MEASURES
 from stepfeed._types import Ints
 from stepfeed.errors import DataError
-from stepfeed.indexing.settings import BUILT_IN_MEASURES
-from stepfeed.sources.measures import measure
 from stepfeed.sources.source import OpenSource
 
 _PROBE = 1024
@@ -26,9 +25,7 @@ class Measure:
     def __init__(self, source: OpenSource) -> None:
         self._source = source
         self._by = by = source.recipe.blend.by
-        self._column = (
-            None if by in BUILT_IN_MEASURES else measure(source.store, by, source.settings)
-        )
+        self._column = None if by in BUILT_IN_MEASURES else source.numbers(by)
         self.probe = self._probe()
 
     def of(self, rows: Ints, starts: Ints, stops: Ints) -> NDArray[Any]:

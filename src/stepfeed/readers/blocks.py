@@ -1,11 +1,11 @@
-"""What every format gives: blocks that any process can read, and the batches that they hold."""
+"""What every reader gives: blocks that any process can parse, and the records that they hold."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from stepfeed._corrections import Correction
 from stepfeed.errors import DataError
 
 BLOCK_BYTES = 1 << 20
@@ -13,15 +13,18 @@ MAX_RECORD_BYTES = 128 << 20
 
 
 @dataclass
-class Batch:
+class Parsed:
     """Records, and where in their file they stand."""
 
     records: Any  # a list or an Arrow table
     places: Sequence[int]
     unit: str = "line"  # what a place counts; "" for a whole file
     bad: list[tuple[int, str]] = field(default_factory=list)  # places that gave no record, and why
+    unread: tuple[str, ...] = ()  # numeric columns that were not needed
+    notices: tuple[str, ...] = ()  # for the user, at every start
+    corrections: tuple[Correction, ...] = ()  # those that changed how it was read
 
-    def without(self, reasons: dict[int, str]) -> "Batch":
+    def without(self, reasons: dict[int, str]) -> "Parsed":
         """Return the batch with the records at these positions counted as bad."""
         if not reasons:
             return self
@@ -31,26 +34,27 @@ class Batch:
         else:
             records = self.records.take(kept) if kept else self.records[:0]
         bad = [(self.places[position], reason) for position, reason in reasons.items()]
-        return Batch(records, [self.places[k] for k in kept], self.unit, self.bad + bad)
+        places = [self.places[position] for position in kept]
+        return replace(self, records=records, places=places, bad=self.bad + bad)
 
 
 @dataclass(frozen=True)
 class Block:
-    """A stretch of a file. It is cheap to find and can be pickled; reading it is the work."""
+    """A part of a file. It is cheap to find and can be pickled; reading it is the work."""
 
-    read: Callable[[], Iterable[Batch]]
+    read: Callable[[], Iterable[Parsed]]
     size: int  # its share of the bytes on disk
     held: int = 0  # the bytes that it carries, when they cannot be fetched from the file again
 
 
-def held_block(batch: Batch, size: int, held: int) -> Block:
+def held_block(batch: Parsed, size: int, held: int) -> Block:
     """Wrap records that are parsed already."""
     return Block(partial(list, [batch]), size, held)
 
 
 def in_batches(
     records: Iterable[tuple[int, Any, int]], unit: str = "line"
-) -> Iterator[tuple[Batch, int]]:
+) -> Iterator[tuple[Parsed, int]]:
     """Gather (place, record or error, bytes) into batches, and give each with its bytes."""
     kept: list[Any] = []
     places: list[int] = []
@@ -64,20 +68,19 @@ def in_batches(
             places.append(place)
         held += size
         if held >= BLOCK_BYTES:
-            yield Batch(kept, places, unit, bad), held
+            yield Parsed(kept, places, unit, bad), held
             kept, places, bad, held = [], [], [], 0
     if kept or bad:
-        yield Batch(kept, places, unit, bad), held
+        yield Parsed(kept, places, unit, bad), held
 
 
-def where(file: Path | str, unit: str = "", place: int = 0) -> str:
+def where(file: object, unit: str = "", place: int = 0) -> str:
     """Name a place in a file.
 
     >>> where("books/a.jsonl", "line", 12)
     'books/a.jsonl, line 12'
     """
-    name = str(file) if str(file).isprintable() else repr(str(file))
-    return f"{name}, {unit} {place}" if unit else name
+    return f"{file}, {unit} {place}" if unit else str(file)
 
 
 def too_large(place: str, fix: str = "split it into smaller records") -> DataError:

@@ -1,80 +1,106 @@
 """Parquet and Arrow."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from stepfeed.errors import DataError
+from stepfeed._settings import ReadSettings
+from stepfeed.errors import DataError, StoreError
 from stepfeed.readers import blocks
-from stepfeed.readers.blocks import Batch, Block, held_block, where
-
-# Given a file's columns, it returns those worth reading.
-Chooser = Callable[[Sequence[str]], list[str]]
+from stepfeed.readers.blocks import Block, Parsed, held_block
+from stepfeed.readers.fields import needed_columns
+from stepfeed.storage.file import File
 
 _FEW_ROW_GROUPS = 16
-END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
-def parquet_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
+def parquet_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
     import pyarrow.parquet as pq
 
-    with _explained(path, "Parquet"), pq.ParquetFile(path) as file:
-        columns = choose(file.schema_arrow.names)
-        counts = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
-    bytes_a_row = path.stat().st_size / max(sum(counts), 1)
-    first_row = 0
+    with _explained(file, "Parquet"), pq.ParquetFile(file.url) as parquet:
+        columns, unread = choose_columns(parquet.schema_arrow, settings)
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        counts = [group.num_rows for group in groups]
+    bytes_a_row, first_row = file.size / max(sum(counts), 1), 0
     for number, rows in enumerate(counts):
-        read = partial(_read_row_group, path, columns, number, first_row)
+        read = partial(_read_row_group, file, columns, unread, number, first_row)
         if len(counts) > _FEW_ROW_GROUPS:
             yield Block(read, round(rows * bytes_a_row))
         else:  # too few to share among the workers
-            yield from (table_block(batch, bytes_a_row) for batch in read())
+            yield from (_held(batch, bytes_a_row) for batch in read())
         first_row += rows
 
 
-def _read_row_group(path: Path, columns: list[str], number: int, row: int) -> Iterator[Batch]:
+def _read_row_group(
+    file: File, columns: list[str], unread: tuple[str, ...], number: int, row: int
+) -> Iterator[Parsed]:
     import pyarrow.parquet as pq
 
     # A row group may hold gigabytes, so it is streamed too.
     options = {"buffer_size": blocks.BLOCK_BYTES, "pre_buffer": False}
     with (
-        _explained(path, "Parquet"),
-        pq.ParquetFile(path, page_checksum_verification=True, **options) as file,
+        _explained(file, "Parquet"),
+        pq.ParquetFile(file.url, page_checksum_verification=True, **options) as parquet,
     ):
-        group = file.metadata.row_group(number)
+        group = parquet.metadata.row_group(number)
         rows = min(_rows_a_block(group.num_rows, group.total_byte_size), 4096)
         end = row + group.num_rows
-        for part in file.iter_batches(rows, [number], columns, use_threads=False):
-            yield from table_batches(_validated(part), row)
+        for part in parquet.iter_batches(rows, [number], columns, use_threads=False):
+            yield from _batches(_validated(part), row, unread)
             row += part.num_rows
         if row != end:
             raise OSError("a row group has fewer rows than it should")
 
 
-def arrow_blocks(path: Path, choose: Chooser) -> Iterator[Block]:
+def arrow_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
     """Read the file format (Feather) or the stream format, which Hugging Face saves."""
-    with _explained(path, "Arrow"), pa.memory_map(str(path)) as source:
-        is_file = source.read(6) == b"ARROW1"
-        source.seek(0)
-        if not is_file and source.read_at(8, max(source.size() - 8, 0)) != END_OF_STREAM:
-            raise OSError("it is cut short")
-        if is_file:
-            file = pa.ipc.open_file(source)
-            parts = map(file.get_batch, range(file.num_record_batches))
+    with _explained(file, "Arrow"), pa.OSFile(file.url) as source:
+        if file.read(0, 6) == b"ARROW1":
+            reader = pa.ipc.open_file(source)
+            parts = map(reader.get_batch, range(reader.num_record_batches))
         else:
+            check_stream_end(file)
             parts = pa.ipc.open_stream(source)
         row = 0
         for part in parts:
-            table = _validated(part.select(choose(part.schema.names)))
-            yield from map(table_block, table_batches(table, row))
+            columns, unread = choose_columns(part.schema, settings)
+            yield from table_blocks(_validated(part.select(columns)), row, unread)
             row += part.num_rows
 
 
-def table_batches(table: Any, first_row: int) -> Iterator[Batch]:
+def check_stream_end(file: File) -> None:
+    """A stream that is cut between two batches would be read without complaint."""
+    if file.read(max(file.size - len(_END_OF_STREAM), 0), len(_END_OF_STREAM)) != _END_OF_STREAM:
+        raise OSError(f"{file.name}: it is cut short")
+
+
+def choose_columns(schema: Any, settings: ReadSettings) -> tuple[list[str], tuple[str, ...]]:
+    """Return the columns that are worth reading, and the numeric ones that are not."""
+    needed = needed_columns(schema.names, settings)
+    others = (field for field in schema if field.name not in needed)
+    return needed, tuple(field.name for field in others if is_numeric(field.type))
+
+
+def is_numeric(kind: Any) -> bool:
+    """Return whether a column holds numbers, or lists of them."""
+    kind = getattr(kind, "storage_type", kind)
+    return is_numeric(kind.value_type) if hasattr(kind, "value_type") else is_number(kind)
+
+
+def is_number(kind: Any) -> bool:
+    types = pa.types
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+
+def table_blocks(table: Any, first_row: int, unread: tuple[str, ...]) -> Iterator[Block]:
+    return map(_held, _batches(table, first_row, unread))
+
+
+def _batches(table: Any, first_row: int, unread: tuple[str, ...]) -> Iterator[Parsed]:
     """Cut a table into batches of about a block's bytes."""
     plain = pa.schema(map(_without_views, table.schema))
     # Older versions of pyarrow cannot give the `nbytes` of views.
@@ -83,7 +109,8 @@ def table_batches(table: Any, first_row: int) -> Iterator[Batch]:
     for start in range(0, table.num_rows, rows):
         part = table.slice(start, rows)
         part = part if plain == part.schema else part.cast(plain)
-        yield Batch(part, range(first_row + start, first_row + start + part.num_rows), "row")
+        places = range(first_row + start, first_row + start + part.num_rows)
+        yield Parsed(part, places, "row", unread=unread)
 
 
 def _without_views(field: Any) -> Any:
@@ -102,7 +129,7 @@ def _without_views(field: Any) -> Any:
     return field.with_type(kind)
 
 
-def table_block(batch: Batch, bytes_a_row: float = 0) -> Block:
+def _held(batch: Parsed, bytes_a_row: float = 0) -> Block:
     """Copy a batch's rows out of their table: the pickle of a slice holds the whole."""
     batch.records = pa.ipc.open_stream(serialize(batch.records)).read_all()
     held = batch.records.nbytes
@@ -126,11 +153,13 @@ def _rows_a_block(rows: int, size: int) -> int:
 
 
 @contextmanager
-def _explained(path: Path, format: str) -> Iterator[None]:
+def _explained(file: File, format: str) -> Iterator[None]:
     try:
         yield
+    except (StoreError, MemoryError):
+        raise
     except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise DataError(
-            f"{where(path)} is damaged, or is not {format} ({str(error)[:200]!r}): copy or "
+            f"{file} is damaged, or is not {format} ({str(error)[:200]!r}): copy or "
             "download it again"
         ) from error

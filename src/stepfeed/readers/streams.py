@@ -1,75 +1,70 @@
 """A file's text as UTF-8, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
-import lzma
+import json
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from stepfeed.errors import DataError
-from stepfeed.formats.paths import suffix_of
 from stepfeed.readers import blocks
-from stepfeed.readers.blocks import Batch, Block, too_large, where
+from stepfeed.readers.blocks import Block, Parsed, too_large, where
+from stepfeed.storage.compression import decompressed
+from stepfeed.storage.file import File
 
-_MARKS = (  # UTF-32 first, since its mark begins with that of UTF-16
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_NOT_TEXT = (
+    (rb"PK\x03\x04", "is a zip archive or a workbook: unpack it, or save it as CSV"),
+    (rb"\xd0\xcf\x11\xe0", "is an Office document: save it as CSV or text"),
+    (rb"%PDF-\d", "is a PDF: extract its text"),
+    (rb".{257}ustar(\0|  \0)", "is a tar archive: unpack it, or give it a source of its own"),
+    (
+        rb"ARROW1\0\0|\xff\xff\xff\xff|PAR1\x15|\x93NUMPY",
+        "is Parquet, Arrow or NumPy, compressed whole or among other files: unpack it, or give it "
+        "a source of its own",
+    ),
 )
 
 
-def _open_zstd(file: BinaryIO) -> Any:
-    import pyarrow as pa
-
-    return pa.CompressedInputStream(file, "zstd")
-
-
-_COMPRESSIONS: tuple[tuple[bytes, Callable[[BinaryIO], Any]], ...] = (
-    (rb"\x1f\x8b", gzip.open),
-    (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _open_zstd),
-    (rb"BZh[1-9]1AY&SY", bz2.open),
-    (rb"\xfd7zXZ\x00", lzma.open),
-)
+@contextmanager
+def open_text(file: File) -> Iterator["TextStream"]:
+    with file.open() as stream:
+        yield TextStream(file, stream)
 
 
 class TextStream:
-    """Reads a file once, from its start. `head` is the first chunk, to tell the format by."""
+    """Reads a file once, from its start. `head` is the first chunk of its text."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path = path
-        self._file = file
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self.file = file
+        self._stream = stream
         self._counted = 0
-        magic = file.read(10)
-        file.seek(0)
-        unpack = next((how for mark, how in _COMPRESSIONS if re.match(mark, magic)), None)
-        self._source = unpack(file) if unpack else file  # kept, as Arrow's would close the file
-        self.raw_head, chunks = _peek(self._read())
+        is_compressed, chunks = decompressed(file, stream, blocks.BLOCK_BYTES)
+        head, chunks = _peek(chunks)
+        for magic, reason in _NOT_TEXT:
+            if re.match(magic, head, re.DOTALL):
+                raise DataError(f"{file} {reason}")
+        self.encoding = json.detect_encoding(head)
         # Where the text begins in the file, if it lies there as it is and can be fetched again.
-        self._start = None if unpack else 0
-        if encoding := _wide_encoding(self.raw_head, suffix_of(path)):
-            chunks, self._start = self._transcode(chunks, encoding), None
-        self.head, chunks = _peek(chunks)
-        if self.head.startswith(codecs.BOM_UTF8):
-            self.head = next(chunks).removeprefix(codecs.BOM_UTF8)
-            chunks = chain([self.head], chunks)
-            self._start = None if self._start is None else len(codecs.BOM_UTF8)
+        self._start = None
+        if not self.encoding.startswith("utf-8"):
+            chunks = self._transcode(chunks)
+        else:
+            text = next(chunks).removeprefix(codecs.BOM_UTF8)
+            chunks = chain([text], chunks)
+            self._start = None if is_compressed else len(head) - len(text)
+        self.head, self.chunks = _peek(chunks)
         if b"\r" in self.head[:-1] and b"\n" not in self.head:  # the line ends of old Macs
             self.head, self._start = self.head.replace(b"\r", b"\n"), None
-            chunks = (chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for chunk in chunks)
-        self.chunks = chunks
+            self.chunks = (c.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for c in self.chunks)
 
     def progress(self) -> int:
         """Return the bytes taken from the disk since the last call."""
-        before, self._counted = self._counted, self._file.tell()
+        before, self._counted = self._counted, self._stream.tell()
         return self._counted - before
 
     def cut(self, last_end: Callable[[bytes], int]) -> Iterator[tuple[int, bytes]]:
@@ -88,12 +83,12 @@ class TextStream:
             pieces.append(chunk[end:])
             size += len(chunk) - end
             if size > blocks.MAX_RECORD_BYTES:
-                raise too_large(where(self.path, "line", line))
+                raise too_large(where(self.file, "line", line))
         if size:
             yield line, b"".join(pieces)
 
     def blocks(
-        self, last_end: Callable[[bytes], int], parse: Callable[[int, bytes], Batch]
+        self, last_end: Callable[[bytes], int], parse: Callable[[int, bytes], Parsed]
     ) -> Iterator[Block]:
         """Yield runs of whole records, unparsed, so that parsing is left to the workers."""
         offset = self._start
@@ -101,27 +96,18 @@ class TextStream:
             if offset is None:
                 yield Block(partial(_parse_held, parse, line, text), self.progress(), len(text))
             else:
-                span = (self.path, offset, len(text))
+                span = (self.file, offset, len(text))
                 yield Block(partial(_parse_span, parse, line, *span), len(text))
                 offset += len(text)
 
-    def _read(self) -> Iterator[bytes]:
+    def _transcode(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
-            while chunk := self._source.read(blocks.BLOCK_BYTES):
-                yield chunk
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise DataError(
-                f"{where(self.path)} is damaged or cut short ({error}): copy or download it again"
-            ) from error
-
-    def _transcode(self, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-        try:
-            for text in codecs.iterdecode(chunks, encoding, "surrogatepass"):
+            for text in codecs.iterdecode(chunks, self.encoding, "surrogatepass"):
                 yield text.encode(errors="surrogatepass")
         except UnicodeError as error:
             raise DataError(
-                f"{where(self.path)} begins as {encoding.upper()}, but is not that throughout "
-                f"({error}): save it as UTF-8"
+                f"{self.file} begins as {self.encoding.upper()}, but is not that throughout "
+                f"({error}): save it as UTF-8, or, if it holds raw tokens, set `dtype` and `eos`"
             ) from error
 
 
@@ -145,27 +131,13 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head, chain([head], chunks)
 
 
-def _wide_encoding(head: bytes, suffix: str) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if suffix == ".bin":  # 16-bit tokens look just like it
-        return None
-    # With no mark, UTF-16 shows by the zero beside each Latin letter, digit and sign.
-    even, odd = head[0:512:2], head[1:512:2]
-    for zeros, others, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 4 + others.count(0) * 8:
-            return encoding
-    return None
-
-
-def _parse_held(parse: Callable[[int, bytes], Batch], line: int, text: bytes) -> list[Batch]:
+def _parse_held(parse: Callable[[int, bytes], Parsed], line: int, text: bytes) -> list[Parsed]:
     return [parse(line, text)]
 
 
 def _parse_span(
-    parse: Callable[[int, bytes], Batch], line: int, path: Path, offset: int, length: int
-) -> list[Batch]:
-    with path.open("rb") as file:
-        file.seek(offset)
-        return [parse(line, file.read(length))]
+    parse: Callable[[int, bytes], Parsed], line: int, file: File, offset: int, length: int
+) -> list[Parsed]:
+    with file.open() as stream:
+        stream.seek(offset)
+        return [parse(line, stream.read(length))]

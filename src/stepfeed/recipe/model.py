@@ -61,6 +61,21 @@ class Source(Settings):
     field: values.FieldName | None = Field(
         default="text", description="The field to train on; null for whole records."
     )
+    keep: values.Keep | None = Field(
+        default=None, description="Other fields for the batch: a list, or each with its kind."
+    )
+    split: values.Name | None = Field(
+        default=None, description="The split of a hub folder or a DatasetDict; train if left out."
+    )
+    format: values.Name | None = Field(
+        default=None,
+        description="The format of its files, if their names do not say.",
+        examples=["json", "csv", "tsv", "text"],
+    )
+    dtype: values.TokenType | None = Field(default=None, description="The type of raw tokens.")
+    eos: values.Index | None = Field(
+        default=None, description="The token that ends a document, in raw token files."
+    )
     sizes: values.Sizes | None = Field(
         default=None, description="The size of each sample that is not tokens."
     )

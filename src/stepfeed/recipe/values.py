@@ -12,12 +12,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
 
-from stepfeed.errors import KeyedError
+from stepfeed.errors import KeyedError, suggest
 from stepfeed.schedules._blocks import from_dict
 from stepfeed.schedules._schedule import LengthNeededError
 
 # A number, a schedule as a recipe writes it, or a function of the step.
 Scheduled = float | Mapping[str, Any] | Callable[[int], float]
+
+_KINDS = ("token", "sample")
+_TOKEN_TYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 
 
 def is_path(data: object) -> bool:
@@ -99,6 +102,30 @@ def _field(value: Any) -> Any:
     )
 
 
+def _keep(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        for name, kind in value.items():
+            if kind not in _KINDS:
+                raise KeyedError((name,), f"must be token or sample, not {reprlib.repr(kind)}")
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | Mapping) or not all(
+        isinstance(n, str) and n for n in names
+    ):
+        raise ValueError(
+            f"must be a list of fields, or {{NAME: token or sample}}, not {reprlib.repr(value)}"
+        )
+    if "input_ids" in names:
+        raise ValueError("names input_ids, which a batch always has: remove it")
+    return dict(value) if isinstance(value, Mapping) else tuple(names)
+
+
+def _token_type(value: Any) -> Any:
+    with suppress(TypeError):
+        if (name := value if isinstance(value, str) else np.dtype(value).name) in _TOKEN_TYPES:
+            return name
+    raise ValueError(f"{reprlib.repr(value)} is no type of token: {suggest(value, _TOKEN_TYPES)}")
+
+
 def _name_or_function(value: Any) -> Any:
     if callable(value) or (isinstance(value, str) and value):
         return value
@@ -151,6 +178,17 @@ ScheduledCount = Annotated[
 ]
 Data = Annotated[Any, *_checked(_data, _TEXT, {"type": "array", "items": _TEXT, "minItems": 1})]
 FieldName = Annotated[str | Mapping[str, str], *_checked(_field, _TEXT, _PROMPTED)]
+Keep = Annotated[
+    tuple[str, ...] | Mapping[str, str],
+    *_checked(
+        _keep,
+        _TEXT,
+        {"type": "array", "items": _TEXT},
+        {"type": "object", "additionalProperties": {"enum": list(_KINDS)}},
+    ),
+]
+Name = Annotated[str, Field(min_length=1)]
+TokenType = Annotated[str, *_checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
 Measure = Annotated[str | Callable[[Any], float], *_checked(_name_or_function, _TEXT)]
 Sizes = Annotated[Any, *_checked(_sizes, _TEXT, {"type": "array", "items": {"type": "integer"}})]
 Tokenizer = Annotated[Any, *_checked(_tokenizer, _TEXT)]

@@ -10,7 +10,7 @@ import numpy as np
 from stepfeed.batching.layout import Layout
 from stepfeed.collate.tokens import ids_of, is_token_sample
 from stepfeed.errors import SettingError, suggest
-from stepfeed.feed.reader import reader_of
+from stepfeed.feed.reader import Reader
 from stepfeed.feed.step_builder import lay_out
 from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.order import Order
@@ -26,7 +26,7 @@ def describe_step(
     """Return step `index` of the run that goes on from `cursor`, as plain JSON."""
     step_range = _find_step(order, cursor, index)
     decode = _Decoder(order)
-    examples = reader_of(order, None).examples(step_range.samples)
+    examples = Reader(order, list).examples(step_range.samples)
     samples = [
         sample._asdict()
         | {"size": sample.stop - sample.start, "origin": order.sources[source].origin(sample.row)}

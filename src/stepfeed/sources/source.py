@@ -1,24 +1,24 @@
-"""A recipe's sources, opened: their stores, their samples' sizes, and their episodes."""
+"""A recipe's source, opened: its dataset, and the pieces that its rows are cut into."""
 
 import logging
 from concurrent.futures import Executor
-from functools import cached_property
-from typing import Any
+
+import numpy as np
 
 from stepfeed._digest import digest
+from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
-from stepfeed.formats.opening import open_store
+from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
-from stepfeed.indexing.settings import BUILT_IN_MEASURES, IndexSettings
 from stepfeed.recipe.model import Recipe
-from stepfeed.sources.dataset import Dataset
+from stepfeed.sources.contents import Contents
+from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
-from stepfeed.sources.sizes import Sizes
-from stepfeed.sources.targets import Targets
-from stepfeed.stores.checked import describe_row
-from stepfeed.stores.protocol import Grows, HasEpisodes, HasLosses, HasOrigins, RowList
+from stepfeed.sources.views import VIEWS
+from stepfeed.stores.protocol import Column, RowList
 
+_READ_AS_GIVEN = ("field", "sizes", "format", "split", "dtype", "eos", "document", "bad_records")
 # What each policy is called once it has been applied.
 _APPLIED = {"split": "split", "truncate": "truncated", "skip": "skipped"}
 
@@ -31,28 +31,29 @@ class OpenSource:
         self.spec = spec = recipe.sources[name]
         self.recipe = recipe
         self.policy = OversizePolicy(recipe.max_length, recipe.oversize)
-        self.settings = _index_settings(recipe, name, verify)
-        self.store = store = open_store(spec.data, self.settings, executor)
-        self.sizes = Sizes(store, self.settings)
-        self.dataset = Dataset(store, self.sizes.are_the_stores)
-        self.targets = Targets(name, store, self.sizes)
-        # Checking a protocol is slow, so each is checked once.
-        self._growing = store if isinstance(store, Grows) else None
-        self._episodes = store if isinstance(store, HasEpisodes) else None
-        self._lossy = store if isinstance(store, HasLosses) else None
+        self.settings = settings = _read_settings(recipe, name, executor, verify)
+        dataset = open_data(spec.data, settings)
+        for view in VIEWS:
+            dataset = view(dataset, spec, settings)
+        self.dataset = dataset
+        self.sizes = dataset.sizes
+        self.contents = Contents(dataset, settings.keep)
+        self.targets = self.contents.targets
         # What is known before the run: nothing, of a window over a store that grows.
         self.pieces: Pieces | None = None
         self.extent = 0
-        if spec.window is None or self._growing is None:
-            self.extent = self.episode_count()
+        if spec.window is None or not dataset.grows:
+            self.extent = dataset.episode_count()
             self.pieces = self.first_episodes(self.extent)
             self._check_pieces(self.pieces)
+        self.warnings: list[str] = []
+        if dataset.knows_targets:  # otherwise that takes a read, which a forecast must not make
+            self.check_cuts()
         self._last_window: tuple[int, int, Pieces] | None = None
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
-        given: Any = self.store.fingerprint
-        return str(given() if callable(given) else given)
+        return self.dataset.fingerprint
 
     @property
     def longest(self) -> int | None:
@@ -62,18 +63,21 @@ class OpenSource:
         return min(self.pieces.survey.longest, self.policy.max_length or 2**63)
 
     def is_finished(self) -> bool:
-        return self._growing is None or self._growing.is_finished()
+        return self.dataset.is_finished()
 
     def episode_count(self) -> int:
-        return len(self.store) if self._episodes is None else int(self._episodes.episode_count())
+        return self.dataset.episode_count()
 
     def episode_rows(self, first: int, stop: int) -> range | RowList:
-        if self._episodes is None:
-            return range(first, stop)
-        return self._episodes.episode_rows(first, stop)
+        return self.dataset.episode_rows(first, stop)
 
     def episodes_of(self, rows: Ints) -> Ints:
-        return rows if self._episodes is None else self._episodes.episodes_of(rows)
+        return self.dataset.episodes_of(rows)
+
+    def numbers(self, how: How) -> Column:
+        """Return a number for each row, from a field or a function of its sample."""
+        is_sizes = how is self.spec.sizes
+        return self.sizes if is_sizes else numbers_of(self.dataset, how, self.settings.cache)
 
     def first_episodes(self, count: int) -> Pieces:
         """Return the pieces of the first `count` episodes, surveyed."""
@@ -98,18 +102,42 @@ class OpenSource:
         counts = dict.fromkeys(_APPLIED.values(), 0)
         if pieces is not None and pieces.survey is not None and pieces.survey.oversize:
             counts[_APPLIED[self.policy.oversize]] = pieces.survey.oversize
-        return counts | ({} if self._lossy is None else self._lossy.losses())
+        return counts | self.dataset.losses()
 
     def origin(self, row: int) -> str | None:
-        return self.store.origin(row) if isinstance(self.store, HasOrigins) else None
+        return self.dataset.origin(row)
+
+    def splits_well(self, row: int) -> bool:
+        """Return whether a row is plain tokens, of which any piece can be learned alone."""
+        sizes = self.sizes[rows := np.array([row])]
+        return bool(self.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
+
+    def check_cuts(self) -> None:
+        """Refuse `oversize` on rows that cannot be cut, and warn where pieces will mislead."""
+        survey, limit = self.pieces and self.pieces.survey, self.policy.limit
+        if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
+            return
+        if self.splits_well(row := survey.longest_row):
+            return
+        if self.dataset.fields is None:
+            self.contents.piece(
+                self.dataset.read(np.array([row]))[0], row, survey.longest, 0, limit
+            )
+        if self.policy.oversize == "split":
+            self.warnings.append(
+                f"source {self.name!r} is split, but is not plain text: each piece of a record "
+                "keeps its whole label, and an answer may lose its question. Raise max_length, or "
+                "set oversize to skip"
+            )
+            logging.getLogger("stepfeed").warning(f"stepfeed: {self.warnings[-1]}")
 
     def too_long(self, row: int, size: int, setting: str, limit: int) -> DataError:
         """Return the error for a sample that is over a limit."""
-        fix = "set oversize to split, truncate or skip"
+        fix = f"set oversize to {'split, truncate or skip' if self.splits_well(row) else 'skip'}"
         if setting != "max_length":
-            fix = f"set max_length to {limit:,} or less and oversize to split, truncate or skip"
+            fix = f"set max_length to {limit:,} or less and {fix.removeprefix('set ')}"
         return DataError(
-            f"{describe_row(self.store, self.name, row)} has {size:,} tokens, over {setting} "
+            f"{self.dataset.describe(row)} has {size:,} tokens, over {setting} "
             f"{limit:,}: raise it, or {fix}"
         )
 
@@ -127,9 +155,12 @@ class OpenSource:
         if survey is None or not len(pieces.rows):
             raise DataError(f"source {self.name!r} has no samples: give it some, or remove it")
         if not survey.pieces:
+            other_fix = ", or set oversize to split or truncate" * self.splits_well(
+                survey.longest_row
+            )
             raise DataError(
                 f"source {self.name!r}: every row is over max_length {max_length:,} and would be "
-                "skipped: raise it, or set oversize to split or truncate"
+                f"skipped: raise it{other_fix}"
             )
         if not survey.tokens:
             raise DataError(f"source {self.name!r}: every size is 0: check its data and `sizes`")
@@ -163,18 +194,19 @@ def index(recipe: Recipe, *, executor: Executor | None = None) -> None:
     open_sources(recipe, executor, verify=True)
 
 
-def _index_settings(recipe: Recipe, name: str, verify: bool) -> IndexSettings:
+def _read_settings(
+    recipe: Recipe, name: str, executor: Executor | None, verify: bool
+) -> ReadSettings:
     spec, by = recipe.sources[name], recipe.blend.by
     columns = (None if by in BUILT_IN_MEASURES else by, spec.sizes)
-    return IndexSettings(
+    return ReadSettings(
         source=name,
-        cache=recipe.cache or default_cache(),
-        field=spec.field,
+        cache=(recipe.cache or default_cache()).expanduser().absolute(),
         tokenizer=recipe.tokenizer,
-        document=spec.document,
-        bad_records=spec.bad_records,
-        sizes=spec.sizes,
+        keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
         keep_text=callable(by),
         verify=verify,
+        executor=executor,
+        **{key: getattr(spec, key) for key in _READ_AS_GIVEN},
     )

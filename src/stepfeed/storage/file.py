@@ -1,7 +1,7 @@
 """A file of the user's, as it was when it was found."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -49,12 +49,18 @@ class File(NamedTuple):
             raise unreadable(self.url, error) from error
 
     def read(self, offset: int, length: int) -> bytes:
-        """Return a range of the file, and fetch nothing beyond it."""
+        return self.read_ranges([(offset, length)])[0]
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Return the bytes of each (offset, length), and fetch nothing around them."""
+        parts = []
         with self.open(buffering=0) as stream:
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            stream.seek(offset)
-            return stream.read(length)
+            for offset, length in ranges:
+                stream.seek(offset)
+                parts.append(stream.read(length))
+        return parts
 
     def map(self) -> Any:
         """Return the file as a read-only Arrow buffer."""

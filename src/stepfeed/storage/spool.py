@@ -19,7 +19,8 @@ class Spool:
     def __init__(self, dtype: DTypeLike, folder: Path | None = None) -> None:
         self.dtype = np.dtype(dtype)
         self.length = 0
-        self._file = tempfile.SpooledTemporaryFile(MOST_IN_MEMORY, dir=folder)  # noqa: SIM115
+        where = None if folder is None else str(folder)
+        self._file = tempfile.SpooledTemporaryFile(MOST_IN_MEMORY, dir=where)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, values: NDArray[Any]) -> None:
@@ -36,7 +37,7 @@ class Spool:
     def save(self, file: IO[bytes]) -> None:
         """Write it in NumPy's format."""
         header = {"descr": self.dtype.str, "fortran_order": False, "shape": (self.length,)}
-        np.lib.format.write_array_header_1_0(file, header)  # type: ignore[no-untyped-call]
+        np.lib.format.write_array_header_1_0(file, header)
         self._file.seek(0)
         try:
             shutil.copyfileobj(self._file, file)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
@@ -12,6 +13,16 @@ class Column(Protocol):
     """One number for each row. A NumPy array will do, memory-mapped or not."""
 
     def __getitem__(self, rows: Ints, /) -> NDArray[Any]: ...
+
+
+class Constant:
+    """The same number for every row."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def __getitem__(self, rows: Ints, /) -> Ints:
+        return np.full(len(rows), self.value, np.int64)
 
 
 @runtime_checkable

@@ -17,8 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from stepfeed.errors import SettingError
-from stepfeed.tokenization.shapes import BadRecordError
+from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.tokenization.tokenizer import Tokenizer
 
 Message = dict[str, Any]

@@ -1,7 +1,7 @@
 """Records -> flat arrays of tokens and labels."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import filterfalse
 from operator import itemgetter
 from typing import Any
@@ -10,82 +10,87 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import IGNORED, Ints
+from stepfeed.collate.fields import is_absent, shown
+from stepfeed.collate.tokens import TokenRow
+from stepfeed.errors import BadRecordError
 from stepfeed.readers import blocks
-from stepfeed.tokenization.shapes import (
-    LIST_FIELDS,
-    MISSING,
-    PER_TOKEN_FIELDS,
-    BadRecordError,
-    Shape,
-    find_field,
-    lacks,
-    match_name,
-    table_records,
-)
+from stepfeed.readers.fields import LIST_FIELDS
+from stepfeed.tokenization.columns import FlatTokens, plain_tokens, table_records
+from stepfeed.tokenization.shapes import Shape, token_sample, values_of
 from stepfeed.tokenization.tokenizer import Tokenizer
-
-_Row = tuple[NDArray[Any], NDArray[Any] | None]  # ids, and labels unless they are the ids
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """The tokens of the k-th good record are `ids[offsets[k]:offsets[k + 1]]`."""
+    """The good records of a batch, and what was wrong with the others."""
 
-    offsets: Ints
-    ids: NDArray[Any]
-    labels: NDArray[Any] | None
-    bad: dict[int, str]  # why each bad record was left out, by position
+    tokens: FlatTokens
+    bad: dict[int, str] = field(default_factory=dict)  # by position
+    rows: Sequence[TokenRow] = ()  # only if some have fields that go into the batch
 
 
-def encode_records(records: Any, shape: Shape, tokenizer: Tokenizer | None) -> Encoded:
+def encode_records(
+    records: Any, shape: Shape, tokenizer: Tokenizer | None, skips_empty: bool
+) -> Encoded:
     """Encode a list or an Arrow table of records, of any shape but "record"."""
-    if hasattr(records, "to_pylist"):
-        if shape.kind == "tokens" and (encoded := _plain_token_columns(records, shape.names[0])):
-            return encoded
-        records = table_records(records, [*shape.names, *LIST_FIELDS])
+    keep = shape.fields.keep or ()
+    if not isinstance(records, list):
+        if shape.kind == "tokens" and shape.fields.is_plain:
+            plain = plain_tokens(records, shape.names[0])
+            if plain and (not skips_empty or np.diff(plain.offsets).all()):
+                return Encoded(plain)
+        records = table_records(records, [*shape.names, *LIST_FIELDS, *keep])
     bad: dict[int, str] = {}
 
     def each(function: Callable[[Any], Any]) -> dict[int, Any]:
         results = {}
         for position, record in enumerate(records):
             try:
-                results[position] = function(record)
+                if position not in bad:
+                    results[position] = function(record)
             except BadRecordError as error:
                 bad[position] = str(error)
         return results
 
+    def token_row(record: Any) -> TokenRow:
+        row = shape.fields.row(token_sample(record, shape.names, keep))
+        if skips_empty and not len(row.ids):
+            raise BadRecordError("it has no tokens")
+        return row
+
     if shape.kind == "tokens" or tokenizer is None:
-        return _joined(each(lambda record: _token_row(record, shape.names)), bad)
+        return _joined(list(each(token_row).values()), bad)
+    kept = each(lambda record: _kept_fields(record, keep)) if keep else {}
     if shape.kind != "text":
-        return _joined(each(lambda record: _answered_row(tokenizer, record, shape)), bad)
-    texts = _plain_texts(records, shape.names) or each(
-        lambda record: _text(_fields(record, shape.names)[0], shape.names)
+        answered = each(lambda record: _answered_row(tokenizer, record, shape))
+        rows = [row._replace(per_sample=kept.get(at, {})) for at, row in answered.items()]
+        return _joined(rows, bad)
+    texts = (None if bad else _plain_texts(records, shape.names)) or each(
+        lambda record: _text(values_of(record, shape.names)[0], shape.names)
     )
-    return _encode_texts(tokenizer, texts, bad)
+    tokens = _encode_texts(tokenizer, list(texts.values()))
+    pieces = zip(texts, np.split(tokens.ids, tokens.offsets[1:-1]), strict=False) if keep else ()
+    return Encoded(tokens, bad, [TokenRow(ids, per_sample=kept[at]) for at, ids in pieces])
 
 
-def _joined(rows: Mapping[int, _Row], bad: dict[int, str]) -> Encoded:
+def _joined(rows: Sequence[TokenRow], bad: dict[int, str]) -> Encoded:
     def flat(arrays: Iterable[NDArray[Any]]) -> Ints:
-        return np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64)
+        return np.concatenate([np.empty(0, np.int64), *arrays], dtype=np.int64, casting="unsafe")
 
     labels = None
-    if any(own is not None for _, own in rows.values()):
-        labels = flat(ids if own is None else own for ids, own in rows.values())
-    offsets = np.cumsum([0, *(len(ids) for ids, _ in rows.values())], dtype=np.int64)
-    ids = flat(ids for ids, _ in rows.values())
-    return Encoded(offsets, ids, labels, bad)
+    if any(row.labels is not None for row in rows):
+        labels = flat(row.ids if row.labels is None else row.labels for row in rows)
+    offsets = np.cumsum([0, *(len(row.ids) for row in rows)], dtype=np.int64)
+    has_fields = any(row.per_token or row.per_sample for row in rows)
+    tokens = FlatTokens(offsets, flat(row.ids for row in rows), labels)
+    return Encoded(tokens, bad, rows if has_fields else ())
 
 
-def _fields(record: Any, names: tuple[str, ...]) -> list[Any]:
-    if not names:
-        return [record]
-    if not isinstance(record, dict | Mapping):
-        raise BadRecordError(f"the record is {_shown(record)}, not an object with fields")
-    values = [find_field(record, name) for name in names]
-    for name, value in zip(names, values, strict=True):
-        if value is MISSING:
-            raise BadRecordError(lacks(repr(name), record))
-    return values
+def _kept_fields(record: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    fields = dict(zip(names, values_of(record, names), strict=True))
+    for name in (name for name in names if fields[name] is None):
+        raise BadRecordError(f"it has no {name!r}, which `keep` names")
+    return fields
 
 
 def _text(value: Any, names: Sequence[str]) -> str:
@@ -95,13 +100,15 @@ def _text(value: Any, names: Sequence[str]) -> str:
     subject = f"the field {names[0]!r}" if names else "the record"
     if is_text and value:
         raise BadRecordError(f"{subject} is over the limit of {blocks.MAX_RECORD_BYTES >> 20} MiB")
+    if isinstance(value, str) and value:
+        raise BadRecordError(f"{subject} holds half of a surrogate pair, as a cut emoji leaves")
     if isinstance(value, bytes) and value:  # some Parquet writers do not mark strings as such
         try:
             return value.decode()
         except UnicodeDecodeError:
             raise BadRecordError(f"{subject} holds bytes that are not UTF-8") from None
     raise BadRecordError(
-        f"{subject} is empty" if value == "" else f"{subject} is {_shown(value)}, not text"
+        f"{subject} is empty" if value == "" else f"{subject} is {shown(value)}, not text"
     )
 
 
@@ -111,10 +118,6 @@ def _is_unicode(text: str) -> bool:
     except UnicodeEncodeError:  # half of a surrogate pair
         return False
     return True
-
-
-def _shown(value: Any) -> str:
-    return "null" if value is None else f"{value!r:.60}"
 
 
 def _plain_texts(records: Sequence[Any], names: tuple[str, ...]) -> dict[int, str] | None:
@@ -129,15 +132,15 @@ def _plain_texts(records: Sequence[Any], names: tuple[str, ...]) -> dict[int, st
     return dict(enumerate(texts)) if fits else None
 
 
-def _encode_texts(tokenizer: Tokenizer, texts: dict[int, str], bad: dict[int, str]) -> Encoded:
+def _encode_texts(tokenizer: Tokenizer, texts: list[str]) -> FlatTokens:
     end = _missing_end(tokenizer)
-    rows = tokenizer.encode(list(texts.values()), framed=True)
+    rows = tokenizer.encode(texts, framed=True)
     pieces = [end] * (2 * len(rows) + 1)
     pieces[1::2] = rows
     # A tokenizer's ids have 32 bits, whatever type they come in.
     ids = np.concatenate(pieces, dtype=np.uint32, casting="unsafe")[len(end) :]
     offsets = np.cumsum([0, *map(len, rows)]) + len(end) * np.arange(len(rows) + 1)
-    return Encoded(offsets, ids, None, bad)
+    return FlatTokens(offsets, ids)
 
 
 def _missing_end(tokenizer: Tokenizer) -> Ints:
@@ -153,12 +156,12 @@ def _missing_end(tokenizer: Tokenizer) -> Ints:
     return np.array([tokenizer.end_of_text], np.int64)
 
 
-def _answered_row(tokenizer: Tokenizer, record: Any, shape: Shape) -> _Row:
+def _answered_row(tokenizer: Tokenizer, record: Any, shape: Shape) -> TokenRow:
     """Encode a chat, or a prompt and its completion, with labels on the answers alone."""
     from stepfeed.tokenization.chat import encode_chat
 
-    values = _fields(record, shape.names)
-    tools = record.get("tools") if shape.names else None
+    values = [_as_list(value) for value in values_of(record, shape.names)]
+    tools = _as_list(record.get("tools")) if shape.names else None
     if shape.kind == "chat":
         ids, is_answer = encode_chat(tokenizer, values[0], tools)
     elif all(isinstance(value, list) for value in values):
@@ -166,7 +169,16 @@ def _answered_row(tokenizer: Tokenizer, record: Any, shape: Shape) -> _Row:
     else:
         prompt = values[0] if values[0] == "" else _text(values[0], shape.names)
         ids, is_answer = _encode_pair(tokenizer, prompt, _text(values[1], shape.names[1:]))
-    return ids, np.where(is_answer, ids.astype(np.int64), IGNORED)
+    return TokenRow(ids, np.where(is_answer, ids.astype(np.int64), IGNORED))
+
+
+def _as_list(value: Any) -> Any:
+    """Undo what pandas does to a column of lists: arrays at every depth, and NaN for a gap."""
+    if isinstance(value, np.ndarray | list):
+        return [_as_list(each) for each in (value if isinstance(value, list) else value.tolist())]
+    if isinstance(value, dict):
+        return {key: _as_list(each) for key, each in value.items()}
+    return None if is_absent(value) else value
 
 
 def _encode_pair(
@@ -187,73 +199,3 @@ def _encode_continuation(tokenizer: Tokenizer, text: str) -> NDArray[Any]:
     """Encode after a line break, since SentencePiece puts a space at the start of a text."""
     alone, lead, led = tokenizer.encode([text, "\n", f"\n{text}"])
     return led[len(lead) :] if np.array_equal(led[: len(lead)], lead) else alone
-
-
-def _token_row(record: Any, names: tuple[str, ...]) -> _Row:
-    subject = f"the field {names[0]!r}" if names else "the record"
-    ids = _integers(_fields(record, names)[0], subject)
-    beside = {}
-    for name in PER_TOKEN_FIELDS if names else ():
-        # A single label is a class, and stays a field like any other.
-        if isinstance(values := find_field(record, name), list | tuple | np.ndarray):
-            beside[name] = _integers(values, f"the field {name!r}", "biu")
-            if len(values) != len(ids):
-                raise BadRecordError(f"{name!r} has {len(values):,} values for {len(ids):,} tokens")
-    labels = beside.pop("labels", None)
-    if labels is not None and ((labels < 0) & (labels != IGNORED)).any():
-        raise BadRecordError(f"a label is negative: mask tokens with {IGNORED}")
-    is_real = beside.pop("attention_mask", None)
-    for mask in beside.values():
-        labels = np.where(mask != 0, ids if labels is None else labels, IGNORED)
-    if is_real is not None:  # the rest is padding
-        ids, labels = ids[is_real != 0], None if labels is None else labels[is_real != 0]
-    if not len(ids):
-        raise BadRecordError(f"{subject} has no tokens")
-    if ids.min() < 0:
-        raise BadRecordError(f"{subject} has the negative token {ids.min()}")
-    return ids, labels
-
-
-def _integers(values: Any, subject: str, kinds: str = "iu") -> Ints:
-    try:
-        array = np.asarray(values)
-    except ValueError:  # ragged
-        array = np.asarray(None)
-    if array.dtype.kind == "f" and ((np.abs(array) < 2**53) & (array == np.floor(array))).all():
-        array = array.astype(np.int64)  # as pandas writes a column that once had a gap
-    if array.ndim != 1 or (len(array) and (array.dtype.kind not in kinds or array.max() >= 2**63)):
-        raise BadRecordError(f"{subject} is {_shown(values)}, not a list of 64-bit integers")
-    return array.astype(np.int64)
-
-
-def _plain_token_columns(table: Any, name: str) -> Encoded | None:
-    """Take tokens from a table with no loop, or return None if any row needs a closer look."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    columns = {}
-    for wanted in (name, *PER_TOKEN_FIELDS):
-        if (found := match_name(table.column_names, wanted)) is None:
-            continue
-        column = table[found].combine_chunks()
-        if not pa.types.is_integer(getattr(column.type, "value_type", pa.null())):
-            return None
-        values = pc.list_flatten(column)
-        if column.null_count or values.null_count or pa.types.is_uint64(values.type):
-            return None
-        arrays = pc.list_value_length(column), values  # `to_numpy` would import pandas
-        columns[wanted] = [np.from_dlpack(array) for array in arrays]
-    if name not in columns:
-        return None
-    lengths, ids = columns.pop(name)
-    if not all(np.array_equal(lengths, other) for other, _ in columns.values()):
-        return None
-    labels = columns.pop("labels")[1] if "labels" in columns else None
-    if not (
-        lengths.all() and ids.min(initial=0) >= 0 and all(m.all() for _, m in columns.values())
-    ):
-        return None
-    if labels is not None and ((labels < 0) & (labels != IGNORED)).any():
-        return None
-    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-    return Encoded(offsets, ids, labels, {})

@@ -19,7 +19,7 @@ from stepfeed.stores.bigtable.moves import Moves
 from stepfeed.stores.bigtable.table import Table
 from stepfeed.stores.bigtable.writing import recorded_schema, write_games
 from stepfeed.stores.episode_columns import Schema, as_rows, list_episodes
-from stepfeed.stores.sequence import Constant
+from stepfeed.stores.protocol import Constant
 
 
 class GameRows:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._types import Ints
-from stepfeed.collate.tokens import MASKS, count_targets, has_labels
+from stepfeed.collate.fields import count_targets
+from stepfeed.collate.tokens import MASKS, has_labels
 from stepfeed.errors import SettingError, StoreError
 from stepfeed.stores.episode_columns import (
     TOKENS,

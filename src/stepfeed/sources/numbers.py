@@ -1,9 +1,9 @@
-"""One number for each row of a store: from an array, a column, or a function of a sample."""
+"""One number for each row: from an array, a column, or a function of a sample."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from stepfeed._digest import digest
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError, StepfeedError
-from stepfeed.formats.fingerprints import function_digest
 from stepfeed.indexing.cache import cached_array
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.stores.checked import describe_row, read_rows
-from stepfeed.stores.protocol import Column, Grows, HasColumns, Store
-from stepfeed.tokenization.shapes import MISSING, find_field, lacks
+from stepfeed.readers.fields import MISSING, find_field, lacks, parse_json
+from stepfeed.sources.function_digest import function_digest
+from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.protocol import Column
 
 How = NDArray[Any] | str | Callable[[Any], Any]
 
@@ -26,67 +25,57 @@ _MOST_CHECKED_AT_ONCE = 2**22  # longer columns are checked as they are used, to
 _MOST_REMEMBERED = 2**20
 
 
-def measure(store: Store, how: How, settings: IndexSettings, *, whole: bool = False) -> Column:
+def numbers_of(dataset: Dataset, how: How, cache: Path, *, whole: bool = False) -> Column:
     """Return a finite number of at least 0 for each row; if `whole`, as integers.
 
     Samples are read once. The result is kept on disk if nothing but the data can change it.
     """
-    if getattr(store, "sized_by", None) is how:
-        return store.sizes
-    ruler = _Ruler(store, how, settings.source, whole)
-    grows = isinstance(store, Grows)
-    if (column := _given_column(store, how, settings.source)) is not None:
-        if grows or len(store) > _MOST_CHECKED_AT_ONCE:
-            return _Checked(column, ruler)
-        return _Checked(column, ruler)[np.arange(len(store))]
-    if grows:
-        return _Remembered(ruler)
-
-    def build() -> NDArray[Any]:
-        return ruler.evaluate(np.arange(len(store)))
-
-    data_key = getattr(store, "cache_key", store.fingerprint)
-    data_key = data_key() if callable(data_key) else data_key
-    how_key = how if isinstance(how, str) else function_digest(how)
-    if data_key is None or how_key is None:
-        return build()
-    key = digest("measure", type(store).__name__, str(data_key), len(store), how_key, whole)
-    return cached_array(settings.cache, key, lambda: [build()])
+    getter = _Getter(dataset, how, whole)
+    if (column := _given_column(dataset, how)) is not None:
+        if dataset.grows or len(dataset) > _MOST_CHECKED_AT_ONCE:
+            return _Checked(column, getter)
+        return _Checked(column, getter)[np.arange(len(dataset))]
+    if dataset.grows:
+        return _Remembered(getter)
+    key = None
+    if dataset.is_cacheable and (name := how if isinstance(how, str) else function_digest(how)):
+        data = type(dataset.store).__name__, dataset.fingerprint, dataset.version, len(dataset)
+        key = digest("numbers", data, name, whole)
+    return cached_array(cache, key, lambda: [getter.evaluate(np.arange(len(dataset)))])
 
 
-def _given_column(store: Store, how: How, source: str) -> Column | None:
+def _given_column(dataset: Dataset, how: How) -> Column | None:
     if isinstance(how, str):
-        return store.column(how) if isinstance(store, HasColumns) else None
+        return dataset.column(how)
     if callable(how):
         return None
     values = np.asarray(how)
-    if values.shape != (len(store),):
+    if values.shape != (len(dataset),):
         raise SettingError(
-            f"source {source!r} has {len(store):,} samples, but {values.size:,} sizes: give one "
-            "for each"
+            f"source {dataset.name!r} has {len(dataset):,} samples, but {values.size:,} sizes: "
+            "give one for each"
         )
-    if isinstance(store, Grows) and not store.is_finished():
+    if not dataset.is_finished():
         raise SettingError(
-            f"source {source!r} grows, so an array cannot hold its sizes: give a column's name "
-            "or a function"
+            f"source {dataset.name!r} grows, so an array cannot hold its sizes: give a column's "
+            "name or a function"
         )
     return values
 
 
-class _Ruler:
+class _Getter:
     """Takes the number from a sample, and says what is wrong with one that cannot be used."""
 
-    def __init__(self, store: Store, how: How, source: str, whole: bool) -> None:
-        self._store = store
+    def __init__(self, dataset: Dataset, how: How, whole: bool) -> None:
+        self._dataset = dataset
         self._how = how
-        self._source = source
         self._whole = whole
 
     def evaluate(self, rows: Ints) -> NDArray[Any]:
         values = np.empty(len(rows))
         for first in range(0, len(rows), _ROWS_A_READ):
             part = rows[first : first + _ROWS_A_READ]
-            samples = read_rows(self._store, self._source, part)
+            samples = self._dataset.read(part)
             values[first : first + len(part)] = list(map(self._number, part.tolist(), samples))
         return self.checked(rows, values)
 
@@ -109,7 +98,8 @@ class _Ruler:
             raise
         except Exception as error:
             raise DataError(
-                f"{self._place(row)}: {self._name()} failed with {type(error).__name__}: {error}"
+                f"{self._dataset.describe(row)}: {self._name()} failed with "
+                f"{type(error).__name__}: {error}"
             ) from error
         if getattr(value, "shape", None) in ((), (1,)):  # an array or a tensor of one number
             value = value.item()
@@ -119,22 +109,24 @@ class _Ruler:
 
     def _field(self, row: int, sample: Any) -> Any:
         name = str(self._how)
+        if (value := find_field(sample, name)) is not MISSING and not isinstance(value, bytes):
+            return value
         fields = sample if isinstance(sample, Mapping) else _attributes(sample)
+        fields = {key: parse_json(part) for key, part in fields.items()}  # as in a tar's .json
         value = find_field(fields, name)
-        if value is MISSING or isinstance(value, bytes):  # it may lie in a JSON file of the sample
-            fields = {key: parse_json(part) for key, part in fields.items()}
-            value = find_field(fields, name)
         if value is MISSING and isinstance(fields.get(file := name.partition(".")[0]), bytes):
-            raise DataError(f"{self._place(row)}: its {file!r} is not valid JSON: correct it")
+            raise DataError(
+                f"{self._dataset.describe(row)}: its {file!r} is not valid JSON: correct it"
+            )
         if value is MISSING:
-            raise DataError(f"{self._place(row)}: {lacks(repr(name), fields)}")
+            raise DataError(f"{self._dataset.describe(row)}: {lacks(repr(name), fields)}")
         return value
 
     def _refusal(self, row: int, value: Any) -> DataError:
         wanted = "a whole number" if self._whole else "a finite number"
         return DataError(
-            f"{self._place(row)}: {self._name()} gives {value!r:.60}: it must be {wanted} of at "
-            "least 0"
+            f"{self._dataset.describe(row)}: {self._name()} gives {value!r:.60}: it must be "
+            f"{wanted} of at least 0"
         )
 
     def _name(self) -> str:
@@ -142,39 +134,28 @@ class _Ruler:
             return f"the function {getattr(self._how, '__name__', type(self._how).__name__)}"
         return f"the field {self._how!r}" if isinstance(self._how, str) else "`sizes`"
 
-    def _place(self, row: int) -> str:
-        return describe_row(self._store, self._source, row)
-
 
 def _attributes(sample: Any) -> Mapping[str, Any]:
     """Return the fields of a named tuple or a plain object, such as a dataclass."""
     return sample._asdict() if hasattr(sample, "_asdict") else getattr(sample, "__dict__", {})
 
 
-def parse_json(value: Any) -> Any:
-    """Return what some bytes say in JSON; anything else, as it is."""
-    try:
-        return json.loads(value) if isinstance(value, bytes) else value
-    except (ValueError, RecursionError):
-        return value
-
-
 class _Checked:
-    def __init__(self, column: Column, ruler: _Ruler) -> None:
+    def __init__(self, column: Column, getter: _Getter) -> None:
         self._column = column
-        self._ruler = ruler
+        self._getter = getter
 
     def __getitem__(self, rows: Ints, /) -> NDArray[Any]:
         if not len(rows):
             return np.empty(0, np.int64)
-        return self._ruler.checked(rows, np.asarray(self._column[rows]))
+        return self._getter.checked(rows, np.asarray(self._column[rows]))
 
 
 class _Remembered:
     """Measures the rows of a growing store when they are first asked for."""
 
-    def __init__(self, ruler: _Ruler) -> None:
-        self._ruler = ruler
+    def __init__(self, getter: _Getter) -> None:
+        self._getter = getter
         self._known: dict[int, float] = {}
 
     def __getitem__(self, rows: Ints, /) -> NDArray[Any]:
@@ -182,5 +163,5 @@ class _Remembered:
             self._known = {}
         known, wanted = self._known, rows.tolist()
         if new := sorted(set(wanted).difference(known)):
-            known.update(zip(new, self._ruler.evaluate(np.array(new)).tolist(), strict=True))
-        return self._ruler.checked(rows, np.array([known[row] for row in wanted]))
+            known.update(zip(new, self._getter.evaluate(np.array(new)).tolist(), strict=True))
+        return self._getter.checked(rows, np.array([known[row] for row in wanted]))

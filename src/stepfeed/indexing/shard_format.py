@@ -2,7 +2,8 @@
 
 TOKENS = "input_ids"  # lists of the narrowest integers that hold them
 LABELS = "labels"  # only if some row has its own
-TARGETS = "targets"  # beside labels: how many count, after the first
+TARGETS = "targets"  # beside labels or classes: each row's loss terms
+FIELDS = "fields"  # the UTF-8 of a JSON object: masks, a class, and the fields in `keep`
 
 FILE = "file"  # counted from the shard's first file
 PLACE = "place"

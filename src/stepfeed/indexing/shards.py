@@ -1,6 +1,7 @@
 """The shards that indexing writes, as stores."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from pydantic_core import from_json
 
 from stepfeed._types import Ints
+from stepfeed.collate.tokens import LABEL_FIELDS, cut
 from stepfeed.errors import DataError, StoreError
+from stepfeed.indexing import shard_format as names
 from stepfeed.storage.mapping import map_file
-from stepfeed.stores import shard_format as names
-from stepfeed.stores.protocol import Column
-from stepfeed.stores.sequence import Constant
+from stepfeed.stores.protocol import Column, Constant
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 _MOST_OPEN_SHARDS = 4096
@@ -33,11 +33,13 @@ class Index:
     """All that is known about a source before any shard is opened."""
 
     shards: Sequence[Shard]
-    files: Sequence[str]  # their names, for messages
+    files: Sequence[object]  # for messages
     fingerprint: str
     bad_records: int
     numbers: Sequence[str]  # the fields that the shards hold as columns
     has_records: bool
+    has_fields: bool  # beside the tokens and labels, for the batch
+    per_sample: Sequence[str]  # those fields that are never cut
 
 
 class RecordShards:
@@ -60,11 +62,16 @@ class RecordShards:
         return Constant(1)
 
     def read(self, rows: Ints, /) -> Sequence[Any]:
-        shards, inner = self._find(rows)
-        return [self._record(*place) for place in zip(shards.tolist(), inner.tolist(), strict=True)]
+        return [self._record(*place) for place in self._places(rows)]
+
+    def read_fields(self, rows: Ints) -> list[dict[str, Any]]:
+        return [self._fields(*place) for place in self._places(rows)]
+
+    def numbers(self, name: str) -> Column:
+        return _Numbers(self, name)
 
     def column(self, name: str, /) -> Column | None:
-        return _Numbers(self, names.NUMBER_PREFIX + name) if name in self._index.numbers else None
+        return self.numbers(names.NUMBER_PREFIX + name) if name in self._index.numbers else None
 
     def origin(self, row: int, /) -> str:
         rows = np.array([row])
@@ -72,7 +79,7 @@ class RecordShards:
             int(_Numbers(self, name)[rows][0]) for name in (names.FILE, names.UNIT, names.PLACE)
         )
         name = self._index.files[self._index.shards[self._find(rows)[0][0]].first_file + file]
-        return f"{name}, {names.UNITS[unit]} {place}" if unit else name
+        return f"{name}, {names.UNITS[unit]} {place}" if unit else str(name)
 
     def losses(self) -> dict[str, int]:
         return {"bad_records": self._index.bad_records} if self._index.bad_records else {}
@@ -83,6 +90,9 @@ class RecordShards:
             raise DataError(f"there is no row {outside[0]} among {len(self):,} rows")
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         return shards, rows - self._starts[shards]
+
+    def _places(self, rows: Ints) -> Iterator[tuple[int, int]]:
+        return zip(*(numbers.tolist() for numbers in self._find(rows)), strict=True)
 
     def _batch(self, shard: int) -> Any:
         if (batch := self._batches.get(shard)) is None:
@@ -97,42 +107,61 @@ class RecordShards:
         packed = _view(batch[names.RECORDS][row - within].values)
         run = pa.ipc.open_stream(pa.py_buffer(packed)).read_all()
         record = run.slice(within, 1).to_pylist()[0]
-        return from_json(record[names.JSON]) if names.JSON in record else record
+        return json.loads(record[names.JSON]) if names.JSON in record else record
+
+    def _fields(self, shard: int, row: int) -> dict[str, Any]:
+        if names.FIELDS not in (batch := self._batch(shard)).schema.names:
+            return {}
+        return dict(json.loads(_view(batch[names.FIELDS][row].values).tobytes() or "{}"))
 
 
 class TokenShards(TokenStore):
-    """Rows of tokens. If the records were kept too, a sample has their fields beside its tokens."""
+    """Rows of tokens, with any fields and records that were kept beside them."""
 
     def __init__(self, index: Index) -> None:
         rows = [shard.rows for shard in index.shards]
         super().__init__(rows, partial(_load_tokens, index.shards), index.fingerprint)
-        self._records = RecordShards(index)
+        self.records = RecordShards(index)
         self._index = index
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._index,)
 
-    @property
-    def holds_only_tokens(self) -> bool:
-        return not self._index.has_records
-
     def read(self, rows: Ints, /) -> Sequence[Any]:
-        samples = super().read(rows)
-        if self.holds_only_tokens:
+        return self._samples(rows, np.zeros(len(rows), np.int64), self.sizes[rows], hidden=())
+
+    def read_spans(self, rows: Ints, starts: Ints, stops: Ints) -> list[dict[str, Any]]:
+        # A record's own labels and masks still have their padding.
+        return self._samples(rows, starts, stops, hidden=LABEL_FIELDS)
+
+    def _samples(
+        self, rows: Ints, starts: Ints, stops: Ints, hidden: Sequence[str]
+    ) -> list[dict[str, Any]]:
+        samples = super().read_spans(rows, starts, stops)
+        if self._index.has_fields:
+            spans = zip(self.sizes[rows].tolist(), starts.tolist(), stops.tolist(), strict=True)
+            for sample, fields, span in zip(
+                samples, self.records.read_fields(rows), spans, strict=True
+            ):
+                fields["input_ids"] = range(span[0])  # its length is all that cutting needs
+                fields = cut(fields, *span, whole=self._index.per_sample) or {}
+                sample |= fields | {"input_ids": sample["input_ids"]}
+        if not self._index.has_records:
             return samples
+        records = (r if isinstance(r, dict) else {"text": r} for r in self.records.read(rows))
         return [
-            (record if isinstance(record, dict) else {"text": record}) | sample
-            for record, sample in zip(self._records.read(rows), samples, strict=True)
+            {name: value for name, value in record.items() if name not in hidden} | sample
+            for record, sample in zip(records, samples, strict=True)
         ]
 
     def column(self, name: str, /) -> Column | None:
-        return self._records.column(name)
+        return self.records.column(name)
 
     def origin(self, row: int, /) -> str:
-        return self._records.origin(row)
+        return self.records.origin(row)
 
     def losses(self) -> dict[str, int]:
-        return self._records.losses()
+        return self.records.losses()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ It is mapped here, since the `datasets` library takes seconds to import, if it i
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +14,22 @@ import numpy as np
 import pyarrow as pa
 
 from stepfeed._digest import digest
+from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
-from stepfeed.formats.tables import cached_if_large
-from stepfeed.indexing.settings import IndexSettings
-from stepfeed.readers.columnar import END_OF_STREAM
-from stepfeed.storage.mapping import map_file
+from stepfeed.formats.splits import choose_split
+from stepfeed.indexing.cache import cached_array
+from stepfeed.readers.columnar import check_stream_end
+from stepfeed.storage.file import File, printable_name
 from stepfeed.storage.read_ahead import in_order
 
+_CACHED_FROM = 2**24  # bytes; a smaller table takes a few milliseconds to go through
 # Features whose stored form means nothing until the library decodes it.
 _ENCODED_FEATURES = ("Audio", "Image", "Json", "Nifti", "Pdf", "Video")
 
 
 @dataclass(frozen=True)
-class Dataset:
+class Columns:
     """What is needed of a Hugging Face dataset, loaded or saved."""
 
     table: pa.Table
@@ -35,24 +39,17 @@ class Dataset:
     loaded: Any = None  # the library's own object
     files: list[pa.Buffer] = field(default_factory=list)  # those that were mapped here
 
-    def __len__(self) -> int:
-        return len(self.table if self.order is None else self.order)
+    @cached_property
+    def key_if_large(self) -> str | None:
+        """The key for what is worth keeping of a pass over the table."""
+        return self.key if self.table.get_total_buffer_size() >= _CACHED_FROM else None
 
 
-def only_split(splits: list[str], source: str, example: str) -> str:
-    if len(splits) != 1:
-        raise SettingError(
-            f"source {source!r} has the splits {splits}: give one of them, such as "
-            + example.format(splits[0] if splits else "train")
-        )
-    return splits[0]
-
-
-def map_dataset(folder: Path, settings: IndexSettings) -> Dataset:
+def map_folder(folder: Path, settings: ReadSettings) -> Columns:
     try:
         if (folder / "dataset_dict.json").exists():
             splits = _read_json(folder / "dataset_dict.json")["splits"]
-            folder /= only_split(splits, settings.source, "the folder {!r} in it")
+            folder /= choose_split(splits, settings, printable_name(folder))
         return _map(folder, settings)
     except SettingError:
         raise
@@ -63,31 +60,29 @@ def map_dataset(folder: Path, settings: IndexSettings) -> Dataset:
         ) from error
 
 
-def _map(folder: Path, settings: IndexSettings) -> Dataset:
+def _map(folder: Path, settings: ReadSettings) -> Columns:
     state = _read_json(folder / "state.json")
-    paths = [folder / entry["filename"] for entry in state["_data_files"]]
-    files = [map_file(path) for path in paths]
-    for path, file in zip(paths, files, strict=True):
-        # A stream that is cut between two batches would be read without complaint.
-        if file[-len(END_OF_STREAM) :].to_pybytes() != END_OF_STREAM:
-            raise ValueError(f"{path.name} is cut short")
-    parts = [pa.ipc.open_stream(file).read_all() for file in files]
+    files = [File.at(folder / entry["filename"]) for entry in state["_data_files"]]
+    for file in files:
+        check_stream_end(file)
+    buffers = [file.map() for file in files]
+    parts = [pa.ipc.open_stream(buffer).read_all() for buffer in buffers]
     table = pa.concat_tables(parts) if parts else pa.table({})
     shown = None if state.get("_output_all_columns") else state.get("_format_columns")
     shown = table.select(shown or table.column_names).column_names
-    versions = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    key = digest(state["_fingerprint"], versions, shown)
+    key = digest(state["_fingerprint"], [file.version[:2] for file in files], shown)
 
-    def validate() -> Ints:
-        with in_order(files):
+    def validate() -> Iterator[Ints]:
+        with in_order(buffers):
             table.validate(full=True)
-        return np.ones(1, np.int64)
+        yield np.ones(1, np.int64)
 
-    cached_if_large(sum(map(len, files)), settings.cache, digest("valid", key), validate)
+    is_large = sum(file.size for file in files) >= _CACHED_FROM
+    cached_array(settings.cache, digest("valid", key) if is_large else None, validate)
     features = json.dumps(_read_json(folder / "dataset_info.json").get("features"))
     is_encoded = any(f'"_type": "{feature}"' in features for feature in _ENCODED_FEATURES)
     loaded = _load(folder, settings.source) if is_encoded else None
-    return Dataset(table, None, shown, key, loaded, files)
+    return Columns(table, None, shown, key, loaded, buffers)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

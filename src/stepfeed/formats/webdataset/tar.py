@@ -1,17 +1,13 @@
-"""WebDataset's tar shards as a store: neighbouring files with one base name are a sample."""
+"""The samples of a tar archive, found by its headers."""
 
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterator
+from itertools import groupby
+from typing import BinaryIO, NamedTuple
 
-import numpy as np
-
-from stepfeed._types import Ints
-from stepfeed.errors import DataError, StoreError
-from stepfeed.stores.protocol import Column
-from stepfeed.stores.sequence import Constant
+from stepfeed.errors import DataError
+from stepfeed.storage.compression import compression_of
 
 _METADATA = re.compile(r"(\./)?__[^/]*__(/|\Z)")  # such as __MACOSX__/ or __index__
 _MOST_HEADER_BYTES = 2**20  # for one long name or extended header
@@ -66,9 +62,9 @@ def _entries(file: BinaryIO, place: int, end: int) -> Iterator[tarfile.TarInfo]:
         try:
             entry, following = _entry(file, place, block)
         except _PARSING_ERRORS as error:
-            raise damaged(file, place, f"{error!s:.80}") from None
+            raise _damaged(file, place, f"{error!s:.80}") from None
         if entry.size < 0 or not place < following <= end:
-            raise damaged(file, place, f"{entry.name!r:.80} is cut short")
+            raise _damaged(file, place, f"{entry.name!r:.80} is cut short")
         yield entry
         place = following
 
@@ -85,50 +81,31 @@ def _entry(file: BinaryIO, place: int, block: bytes) -> tuple[tarfile.TarInfo, i
     return entry, archive.offset
 
 
-def damaged(file: BinaryIO, place: int, reason: str) -> DataError:
+def _damaged(file: BinaryIO, place: int, reason: str) -> DataError:
     return DataError(f"{file.name} is damaged at byte {place:,} ({reason}): copy or pack it again")
 
 
-class TarStore:
-    """Gives `{"__key__": ..., "__url__": ..., extension: bytes, ...}`, as WebDataset does."""
-
-    def __init__(
-        self, paths: Sequence[Path], counts: Ints, file_sizes: Ints, begins: Ints, fingerprint: str
-    ) -> None:
-        """`begins` has the place of every sample in its shard."""
-        self.sizes: Column = Constant(1)
-        self.fingerprint = fingerprint
-        self._paths = paths
-        self._first_rows = np.concatenate([[0], np.cumsum(counts)])
-        self._file_sizes = file_sizes
-        self._begins = begins
-
-    def __len__(self) -> int:
-        return len(self._begins)
-
-    def read(self, rows: Ints, /) -> Sequence[Any]:
-        return [self._sample(row) for row in rows.tolist()]
-
-    def targets(self, rows: Ints, starts: Ints, stops: Ints, /) -> Ints:
-        return stops - starts
-
-    def origin(self, row: int, /) -> str:
-        sample = self._sample(row, with_files=False)
-        return f"{sample['__url__']}, key {sample['__key__']!r}"
-
-    def _sample(self, row: int, *, with_files: bool = True) -> dict[str, Any]:
-        if not 0 <= row < len(self):
-            raise DataError(f"there is no row {row} among {len(self):,} rows")
-        shard = int(self._first_rows.searchsorted(row, side="right")) - 1
-        path, size = self._paths[shard], int(self._file_sizes[shard])
-        end = size if row + 1 == self._first_rows[shard + 1] else int(self._begins[row + 1])
-        try:
-            with path.open("rb") as file:
-                is_same = file.seek(0, 2) == size
-                found = list(members(file, int(self._begins[row]), end)) if is_same else []
-                files = {member.extension: member.read(file) for member in found if with_files}
-        except OSError as error:
-            raise StoreError(f"cannot read {path}: {error}") from error
-        if len({member.key for member in found}) != 1:
-            raise StoreError(f"{path} changed while it was in use: start again to index it anew")
-        return {"__key__": found[0].key, "__url__": str(path), **files}
+def samples(file: BinaryIO) -> Iterator[list[Member]]:
+    """Yield the files of each sample, and refuse a shard that would give broken ones."""
+    if compression := compression_of(file.read(tarfile.BLOCKSIZE)):
+        raise DataError(
+            f"{file.name} is compressed with {compression}, so it cannot be read in place: "
+            "decompress it to a plain .tar"
+        )
+    size, last_end = file.seek(0, 2), 0
+    seen: dict[str, set[str]] = {}
+    for key, group in groupby(members(file, 0, size), lambda member: member.key):
+        files = list(group)
+        extensions = {member.extension for member in files}
+        if len(extensions) < len(files):
+            raise DataError(f"{file.name} has a file of sample {key!r} twice: pack it again")
+        if key in seen and seen[key].isdisjoint(extensions):
+            raise DataError(
+                f"{file.name}: the files of sample {key!r} are not next to each other: pack it "
+                "with tar --sort=name"
+            )
+        seen[key], last_end = extensions, files[-1].begin + files[-1].size
+        yield files
+    file.seek(max(size - tarfile.BLOCKSIZE, last_end + -last_end % tarfile.BLOCKSIZE))
+    if file.read() != bytes(tarfile.BLOCKSIZE):
+        raise _damaged(file, size, "it has no end marker, so it is cut short")

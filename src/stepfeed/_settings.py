@@ -1,0 +1,43 @@
+"""What the recipe says about how one source's data is to be read."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+BUILT_IN_MEASURES = ("tokens", "targets", "samples")  # any other `Blend.by` is a column
+_USUAL_FIELDS = (("text",), ("input_ids",), ("messages",), ("prompt", "completion"))
+
+
+@dataclass(frozen=True)
+class ReadSettings:
+    """The keys of `Source` have their own names and meanings here."""
+
+    source: str  # its name, for messages
+    cache: Path
+    tokenizer: Any = None
+    field: str | Mapping[str, str] | None = "text"
+    keep: Mapping[str, str | None] | None = None  # with each field's kind, if that is declared
+    sizes: NDArray[Any] | str | Callable[[Any], Any] | None = None
+    format: str | None = None
+    split: str | None = None
+    dtype: str | None = None
+    eos: int | None = None
+    document: Literal["file", "line", "paragraph"] = "file"
+    bad_records: Literal["error", "skip"] = "error"
+    columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for
+    keep_text: bool = False  # the blend's function will look at the records
+    verify: bool = False  # check the bytes of every file, whatever its size and times say
+    executor: Executor | None = None
+
+    @property
+    def wanted_fields(self) -> Sequence[tuple[str, ...]]:
+        """The sets of fields that may hold the samples, best first."""
+        if self.field is None:
+            return ()
+        if isinstance(self.field, str):
+            return _USUAL_FIELDS if self.field == "text" else [(self.field,)]
+        return [(self.field["prompt"], self.field["completion"])]

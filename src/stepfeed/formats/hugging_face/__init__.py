@@ -1,0 +1,1 @@
+"""Hugging Face datasets, loaded or saved, read by their Arrow columns."""

@@ -1,0 +1,147 @@
+"""Files that are one flat array of tokens, read in place: `.bin`, `.npy` and the like."""
+
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepfeed._digest import digest
+from stepfeed._settings import ReadSettings
+from stepfeed._types import Ints
+from stepfeed.errors import DataError, SettingError
+from stepfeed.formats.fingerprints import sampled_digest
+from stepfeed.indexing.cache import cached_array
+from stepfeed.indexing.progress import progress_bar
+from stepfeed.storage.compression import compression_of
+from stepfeed.storage.file import File
+from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.tokens import TokenShard, TokenStore
+
+_LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
+_LLM_C_HEADER = 1024
+_TOKENS_A_READ = 1 << 22
+
+
+class _Array(NamedTuple):
+    file: File
+    begin: int  # in bytes
+    dtype: np.dtype[Any]
+    length: int
+    width: int | None = None  # of the rows of a table
+
+    def map(self) -> NDArray[Any]:
+        return np.frombuffer(self.file.map(), self.dtype, self.length, self.begin)
+
+
+class RawTokens(TokenStore):
+    def __init__(self, arrays: Sequence[_Array], offsets: Sequence[Ints], fingerprint: str) -> None:
+        counts = [len(each) - 1 for each in offsets]
+        super().__init__(counts, partial(_shard, arrays, offsets), fingerprint)
+        self._files = [array.file for array in arrays]
+
+    def origin(self, row: int, /) -> str:
+        shard, document = self.shard_of(row)
+        return f"{self._files[shard]}, document {document}"
+
+
+def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
+    """A sample is a row of a table, or else a document up to `eos`, or else a file."""
+    arrays = [_array_in(file, settings) for file in files]
+    types = [array.dtype.str for array in arrays]
+    fingerprint = digest("raw tokens", list(map(sampled_digest, files)), types, settings.eos)
+    version = digest(fingerprint, [file.modified for file in files])
+    table = cached_array(settings.cache, version, partial(_offsets, arrays, settings))
+    counts, table = table[-len(files) :], table[: -len(files)]
+    store = RawTokens(arrays, np.split(table, np.cumsum(counts)[:-1]), fingerprint)
+    return replace(Dataset.of(store, settings.source), version=version)
+
+
+def _array_in(file: File, settings: ReadSettings) -> _Array:
+    start, source = file.read(0, 1 << 16), f"source {settings.source!r}: {file}"
+    wanted = None if settings.dtype is None else np.dtype(settings.dtype).newbyteorder("<")
+    if start.startswith(b"\x93NUMPY"):
+        array = _numpy_array(file, start, source)
+    elif len(start) >= _LLM_C_HEADER and (
+        kind := _LLM_C_TYPES.get(struct.unpack("<2i", start[:8]))
+    ):
+        array = _Array(file, _LLM_C_HEADER, np.dtype(kind), *struct.unpack("<I", start[8:12]))
+    elif compression_of(start) and not file.url.lower().endswith((".bin", ".npy", ".ds")):
+        raise DataError(f"{source} is compressed, so it cannot be read in place: decompress it")
+    elif wanted is None:
+        raise SettingError(
+            f"{source} has no header that gives the type of its tokens: set `dtype` (such as "
+            "uint16) and `eos`, the token that ends a document. If it is text, set `format: text`"
+        )
+    else:
+        array = _Array(file, 0, wanted, file.size // wanted.itemsize)
+    if wanted is not None and array.dtype != wanted:
+        raise SettingError(f"{source} holds {array.dtype}, and not {wanted}: remove `dtype`")
+    if array.begin + array.length * array.dtype.itemsize != file.size:
+        raise DataError(
+            f"{source} has {file.size:,} bytes, which do not fit its {array.length:,} tokens of "
+            f"{array.dtype}: check `dtype`, or copy the file again"
+        )
+    if array.width is not None and settings.eos is not None:
+        raise SettingError(f"{source} is a table, with a sample in each row: remove `eos`")
+    return array
+
+
+def _numpy_array(file: File, start: bytes, source: str) -> _Array:
+    npy: Any = np.lib.format
+    try:
+        version = npy.read_magic(stream := io.BytesIO(start))
+        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(stream)
+    except (ValueError, SyntaxError, TypeError) as error:
+        raise DataError(f"{source} has a damaged header ({error!s:.80}): save it again") from None
+    if dtype.kind not in "iu" or not dtype.isnative or is_fortran or len(shape) not in (1, 2):
+        raise DataError(
+            f"{source} holds {dtype.str} of shape {shape}, and not tokens: if its rows are the "
+            "samples, give np.load(path, mmap_mode='r') as the data"
+        )
+    width = shape[1] if len(shape) == 2 else None
+    return _Array(file, stream.tell(), dtype, int(np.prod(shape)), width)
+
+
+def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]:
+    """Yield the edges of each file's samples, and then how many edges each file has."""
+    counts, eos, has_eos = [], settings.eos, False
+    with progress_bar(settings.source, sum(array.file.size for array in arrays)) as advance:
+        for array in arrays:
+            count, end = 1, 0
+            yield np.zeros(1, np.int64)
+            for ends in _ends(array, eos, advance):
+                if len(ends):
+                    count, end, has_eos = count + len(ends), int(ends[-1]), True
+                    yield ends
+            if end < array.length:
+                yield np.array([array.length])
+            counts.append(count + (end < array.length))
+    if eos is not None and not has_eos:
+        raise SettingError(
+            f"source {settings.source!r}: the token {eos} is nowhere in its files, read as "
+            f"{arrays[0].dtype}: check `eos` and `dtype`"
+        )
+    yield np.array(counts)
+
+
+def _ends(array: _Array, eos: int | None, advance: Any) -> Iterator[Ints]:
+    if array.width:
+        yield np.arange(array.width, array.length + 1, array.width)
+    if eos is None:
+        return
+    with array.file.open() as stream:
+        stream.seek(array.begin)
+        for first in range(0, array.length, _TOKENS_A_READ):
+            tokens = np.frombuffer(stream.read(_TOKENS_A_READ * array.dtype.itemsize), array.dtype)
+            advance(tokens.nbytes)
+            yield np.flatnonzero(tokens == eos) + first + 1
+
+
+def _shard(arrays: Sequence[_Array], offsets: Sequence[Ints], number: int) -> TokenShard:
+    return TokenShard(arrays[number].map(), offsets[number], name=str(arrays[number].file))

@@ -1,0 +1,100 @@
+"""Digests of files' bytes, remembered for as long as a file's size and times stay the same."""
+
+import json
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
+from pathlib import Path
+
+import xxhash
+
+from stepfeed._digest import digest
+from stepfeed.indexing.progress import progress_bar
+from stepfeed.storage.atomic import can_write, write_whole
+from stepfeed.storage.file import File
+
+_JOBS = 256
+_WORTH_A_BAR = 4 << 30
+
+
+class Digests:
+    """One source's memo. Files go by their path from the cache, so the two can move together."""
+
+    def __init__(self, cache: Path, key: str) -> None:
+        self._cache = cache
+        self.path = cache / "stamps" / f"{key}.v1.json"
+        self._trusted = 3 if can_write(self.path.parent) else 2  # or a chmod would slow every start
+        self._folders: dict[str, str] = {}
+        self.forget()
+        with suppress(OSError, ValueError, TypeError):
+            self._memo.update(json.loads(self.path.read_bytes()))
+
+    def forget(self) -> None:
+        self._memo: dict[str, list[int | str]] = {}
+
+    def recall(self, file: File) -> str:
+        """Return a file's digest if it is remembered, and otherwise an empty string."""
+        entry, parts = self._memo.get(self._name(file)), self._trusted
+        is_same = isinstance(entry, list) and tuple(entry[:parts]) == file.version[:parts]
+        return str(entry[-1]) if entry and is_same else ""
+
+    def find(self, files: Sequence[File], executor: Executor | None) -> list[str]:
+        """Return the digest of each file, reading those that are not remembered."""
+        digests = list(map(self.recall, files))
+        unknown = [number for number, known in enumerate(digests) if not known]
+        shares = [unknown[first::_JOBS] for first in range(min(len(unknown), _JOBS))]
+        size, began = sum(files[number].size for number in unknown), time.time_ns()
+        with ExitStack() as stack:
+            submit = (executor or stack.enter_context(ThreadPoolExecutor())).submit
+            jobs = [submit(_digest_all, [files[number] for number in share]) for share in shares]
+            stack.callback(lambda: [job.cancel() for job in jobs])
+            bar = progress_bar("checking files", size) if size > _WORTH_A_BAR else nullcontext()
+            advance = stack.enter_context(bar)
+            for share, job in zip(shares, jobs, strict=True):
+                for number, found in zip(share, job.result(), strict=True):
+                    digests[number] = found
+                    if _has_settled(files[number], began):
+                        self.remember(files[number], found)
+                    if advance:
+                        advance(files[number].size)
+        return digests
+
+    def remember(self, file: File, found: str) -> None:
+        self._memo[self._name(file)] = [*file.version, found]
+
+    def save(self) -> None:
+        with suppress(OSError):  # it only saves time
+            write_whole(self.path, json.dumps(self._memo).encode())
+
+    def _name(self, file: File) -> str:
+        folder, _, name = file.url.rpartition(os.sep)
+        if folder not in self._folders:
+            real = Path(folder or os.sep).resolve()
+            self._folders[folder] = os.path.relpath(real, self._cache.resolve())
+        return f"{self._folders[folder]}/{name}"
+
+
+def source_key(how: str, source: str, files: Sequence[File], cache: Path) -> str:
+    """Name a source's memo, in a way that outlasts new files and a move with the cache."""
+    folder = os.path.commonpath([files[0].url, files[-1].url])
+    return digest(how, source, os.path.relpath(folder, cache))
+
+
+def _has_settled(file: File, now: int) -> bool:
+    """A file written within this tick of the disk's clock may change again and keep its times."""
+    tick = 2 * 10**9 if file.changed % 10**9 == 0 else 10**7
+    return not -tick < now - file.changed < tick
+
+
+def full_digest(file: File) -> str:
+    state = xxhash.xxh3_128()
+    with file.open(buffering=0) as stream:
+        while chunk := stream.read(1 << 18):
+            state.update(chunk)
+    return state.hexdigest()
+
+
+def _digest_all(files: Sequence[File]) -> list[str]:
+    return [full_digest(file) for file in files]

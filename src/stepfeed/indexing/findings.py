@@ -1,0 +1,54 @@
+"""What reading some records showed, beside their tokens. It is kept in the shard's entry."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from stepfeed._corrections import RULES_VERSION, Correction
+from stepfeed.collate.fields import SAMPLE, TOKEN, other_numbers
+from stepfeed.collate.tokens import LABEL_FIELDS, MASKS
+from stepfeed.indexing.catalog import Entry
+from stepfeed.readers.blocks import Parsed
+from stepfeed.readers.fields import columns_for
+from stepfeed.tokenization.records import Encoded
+from stepfeed.tokenization.shapes import Shape
+
+
+@dataclass
+class Findings:
+    kinds: dict[str, str] = field(default_factory=dict)
+    corrections: set[Correction] = field(default_factory=set)
+    left_out: set[str] = field(default_factory=set)
+    notices: dict[str, int] = field(default_factory=dict)
+
+    def add(self, file: int, batch: Parsed, shape: Shape, encoded: Encoded | None) -> None:
+        self.corrections.update(batch.corrections)
+        self.notices = dict.fromkeys(batch.notices, file) | self.notices
+        kinds, keep = shape.fields.kinds, shape.fields.keep or ()
+        self.kinds = merged_kinds(self.kinds, {name: kinds.get(name, SAMPLE) for name in keep})
+        if shape.kind != "tokens" or encoded is None:
+            return
+        if kinds.get("labels") == SAMPLE:
+            self.kinds["labels"] = SAMPLE
+            self.corrections.add(Correction.SAMPLE_LABELS)
+        if masks := {name for row in encoded.rows for name in MASKS if name in row.per_token}:
+            self.kinds |= dict.fromkeys(masks, TOKEN)
+            self.corrections.add(Correction.MASKS)
+        first = batch.records[0] if isinstance(batch.records, list) and batch.records else None
+        numbers = [*batch.unread, *(other_numbers(first) if isinstance(first, Mapping) else ())]
+        used = columns_for([*shape.names, *LABEL_FIELDS, *keep], numbers)
+        self.left_out.update(str(name) for name in numbers if name not in used)
+
+    def noted_in(self, entry: Entry) -> Entry:
+        return replace(
+            entry,
+            kinds=self.kinds,
+            rules=RULES_VERSION,
+            corrections=sorted(correction.name for correction in self.corrections),
+            left_out=sorted(self.left_out),
+            notices=self.notices,
+        )
+
+
+def merged_kinds(one: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
+    """A field that is as long as the tokens in some files only is so by chance."""
+    return {**one, **{n: kind if one.get(n, kind) == kind else SAMPLE for n, kind in other.items()}}

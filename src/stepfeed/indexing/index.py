@@ -1,0 +1,169 @@
+"""Files or records -> a dataset over their shards, indexing only what the cache lacks."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from stepfeed._corrections import RULES_VERSION, Correction
+from stepfeed._digest import digest
+from stepfeed._settings import ReadSettings
+from stepfeed.collate.fields import SAMPLE, TokenFields
+from stepfeed.collate.tokens import LABEL_FIELDS, is_token_sample
+from stepfeed.errors import DataError
+from stepfeed.indexing import shard_format
+from stepfeed.indexing.catalog import Catalog, Entry, shard_path
+from stepfeed.indexing.digests import source_key
+from stepfeed.indexing.findings import merged_kinds
+from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
+from stepfeed.indexing.tasks import mixed_kinds
+from stepfeed.indexing.updating import Reader, update_files, update_records
+from stepfeed.storage.file import File
+from stepfeed.stores.dataset import Dataset
+from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE
+from stepfeed.tokenization.tokenizer import load_tokenizer
+
+_log = logging.getLogger("stepfeed")
+
+
+def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> Dataset:
+    """`read` gives the blocks of one file, in any process."""
+    settings = _resolved(settings)
+    how, suffixes = _settings_key(settings), [file.suffix for file in files]
+    catalog = Catalog(settings, source_key(how, settings.source, files, settings.cache))
+    digests = list(map(catalog.digests.recall, files))
+    if not _is_current(entries := catalog.recall(digest(how, digests, suffixes))):
+        with catalog.alone():
+            digests = catalog.digests.find(files, settings.executor)
+            if not _is_current(entries := catalog.check(key := digest(how, digests, suffixes))):
+                catalog.digests.save()
+                entries = update_files(key, how, files, digests, read, catalog, settings)
+    return _dataset(entries or [], files, digest(digests), settings)
+
+
+def index_records(
+    batches: Callable[[], Iterable[Any]], content: str, settings: ReadSettings, *more: str
+) -> Dataset:
+    """Index the lists or Arrow tables that `batches` yields.
+
+    `content` goes into the fingerprint. It, or one of `more`, must change whenever they do.
+    """
+    settings = _resolved(settings)
+    catalog = Catalog(settings, key := digest(_settings_key(settings), content, *more))
+    if not _is_current(entries := catalog.recall(key)):
+        with catalog.alone():
+            if not _is_current(entries := catalog.check(key)):
+                entries = update_records(key, batches, catalog, settings)
+    return _dataset(entries or [], [f"source {settings.source!r}"], content, settings)
+
+
+def fingerprint_of(content: str, rows: int, settings: ReadSettings) -> str:
+    """Name the good rows of some data, as they are read."""
+    return digest(content, _meaning(_resolved(settings)), rows)
+
+
+def name_left_out(names: Iterable[str], settings: ReadSettings) -> None:
+    unused = sorted(set(names).difference(settings.columns))
+    if unused and settings.keep != {}:
+        _log.warning(
+            f"stepfeed: source {settings.source!r}: the fields {unused} are left out of its "
+            "batches: name those that you need in `keep`, or set `keep: []` for none"
+        )
+
+
+def _is_current(entries: Sequence[Entry] | None) -> bool:
+    return entries is not None and all(entry.rules == RULES_VERSION for entry in entries)
+
+
+def _resolved(settings: ReadSettings) -> ReadSettings:
+    """Return the settings as indexing uses them. Samples with sizes of their own stay whole."""
+    field = settings.field if settings.sizes is None else None
+    needs_tokenizer = field is not None and settings.tokenizer is not None
+    return replace(
+        settings,
+        field=field,
+        keep=None if field is None else settings.keep,
+        tokenizer=load_tokenizer(settings.tokenizer, settings.cache) if needs_tokenizer else None,
+        sizes=None,
+        keep_text=settings.keep_text and field is not None,
+    )
+
+
+def _settings_key(settings: ReadSettings) -> str:
+    """Name all that decides what is in a shard, besides the data. A key that is unset adds none."""
+    newer = filter(None, (settings.format, settings.keep))
+    return digest(_meaning(settings), settings.columns, settings.keep_text, *newer)
+
+
+def _meaning(settings: ReadSettings) -> str:
+    tokenizer = settings.tokenizer and settings.tokenizer.fingerprint
+    return digest(settings.field, tokenizer, settings.document)
+
+
+def _dataset(
+    entries: Sequence[Entry], files: Sequence[object], content: str, settings: ReadSettings
+) -> Dataset:
+    name, bad = settings.source, sum(entry.bad for entry in entries)
+    if not (filled := [entry for entry in entries if entry.rows]):
+        why = f" ({bad:,} skipped): set `bad_records` to error to see why"
+        raise DataError(
+            f"source {name!r} has no records that can be used"
+            + (why if bad else f". {files[0]}: the file has no records: give it some, or remove it")
+        )
+    for entry in filled:
+        if _kind(entry) != _kind(filled[0]):
+            raise mixed_kinds(name, str(files[entry.first_file]))
+    _give_notices(entries, files, settings)
+    kinds: dict[str, str] = reduce(merged_kinds, (entry.kinds for entry in filled))
+    fields = TokenFields(kinds, tuple(n for n in kinds if n not in LABEL_FIELDS), as_given=True)
+    index = Index(
+        shards=[Shard(shard_path(settings.cache, e.name), e.rows, e.first_file) for e in filled],
+        files=files,
+        fingerprint=fingerprint_of(content, sum(entry.rows for entry in filled), settings),
+        bad_records=bad,
+        numbers=settings.columns,
+        has_records=settings.keep_text or not filled[0].has_tokens,
+        has_fields=bool(kinds),
+        per_sample=fields.per_sample,
+    )
+    dataset = _of_tokens(index, fields, name) if filled[0].has_tokens else _of_records(index, name)
+    return dataset.corrected(*(Correction[each] for e in entries for each in e.corrections))
+
+
+def _kind(entry: Entry) -> tuple[bool, bool]:
+    return entry.has_tokens, entry.kinds.get("labels") == SAMPLE
+
+
+def _of_tokens(index: Index, fields: TokenFields, name: str) -> Dataset:
+    dataset = replace(Dataset.of(store := TokenShards(index), name), fields=fields)
+    if fields.kinds:  # the compiled gather copies only tokens and labels
+        dataset = replace(dataset, copy_tokens=None, token_store=None)
+    if fields.kinds.get("labels") == SAMPLE:
+        targets = store.records.numbers(shard_format.TARGETS)
+        dataset = replace(dataset, count_targets=None, row_targets=targets)
+    return dataset
+
+
+def _of_records(index: Index, name: str) -> Dataset:
+    dataset = Dataset.of(RecordShards(index), name)
+    is_tokens = is_token_sample(dataset.first_samples(1)[0])
+    return replace(dataset, head=dataset.first_samples(RECORDS_THAT_DECIDE if is_tokens else 1))
+
+
+def _give_notices(
+    entries: Sequence[Entry], files: Sequence[object], settings: ReadSettings
+) -> None:
+    about = {text: e.first_file + file for e in entries[::-1] for text, file in e.notices.items()}
+    for text, file in list(about.items())[:8]:
+        _log.warning(f"stepfeed: source {settings.source!r}: {files[file]}: {text}")
+    name_left_out((name for entry in entries for name in entry.left_out), settings)
+    count_empty(sum(entry.empty for entry in entries), settings)
+
+
+def count_empty(rows: int, settings: ReadSettings) -> None:
+    if rows:
+        _log.warning(
+            f"stepfeed: source {settings.source!r}: {rows:,} of its rows have no tokens: set "
+            "`bad_records` to skip to leave them out"
+        )

@@ -1,0 +1,35 @@
+"""Records in a file whose suffix does not say so, such as JSONL in a `.txt`."""
+
+import re
+
+from stepfeed._settings import ReadSettings
+from stepfeed.readers.fields import has_fields
+from stepfeed.readers.headers import find_header
+from stepfeed.readers.json import first_value
+from stepfeed.readers.streams import open_text
+from stepfeed.readers.text import CODE_SUFFIXES
+from stepfeed.storage.file import File
+
+
+def plain_format(file: File, settings: ReadSettings) -> str | None:
+    """Return "json" or "tsv" if the file plainly is that. Prose must never pass for either."""
+    with open_text(file) as stream:
+        head = stream.head.lstrip()
+        wanted = settings.wanted_fields or [(name,) for name in settings.columns]
+        if start := re.match(rb'(\[\s*)?(?=\{\s*")', head):
+            if file.suffix not in (".txt", *CODE_SUFFIXES):
+                return "json"
+            record = first_value(head[start.end() :])[0]
+            if any(has_fields(record, names) for names in wanted):
+                return "json"
+        if settings.document != "file" or file.suffix in (".csv", *CODE_SUFFIXES):
+            return None
+        top = b"\n".join(head[:4096].split(b"\n")[:5]).decode(errors="replace").casefold()
+        if set(re.split(r'[\t,;|"\r\n]', top)).isdisjoint(names[0].casefold() for names in wanted):
+            return None
+        header = find_header(stream.head, settings, "\t")
+        if header and header.has_field and header.regularity > 0.9 and b"\n" in head.rstrip():
+            # Prose has commas too, but follows them with a space.
+            is_tight = len(header.cells) > 1 and not any(cell[:1] == " " for cell in header.cells)
+            return "tsv" if is_tight else None
+    return None
