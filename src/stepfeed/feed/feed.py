@@ -18,8 +18,8 @@ from stepfeed.feed.step_builder import Planned, StepBuilder, check_layout
 from stepfeed.order import run_length, state
 from stepfeed.order.cursor import Cursor
 from stepfeed.order.order import Order
+from stepfeed.order.samplers.windows import WindowView, find_window
 from stepfeed.order.validation import validate
-from stepfeed.order.windows import WindowView
 from stepfeed.recipe.model import Recipe
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ class Feed:
 
     def window(self, source: str, index: int) -> WindowView:
         """Return one window of a source, with its bounds and samples, leaving the feed as it is."""
-        return self._order.window(source, whole_number("index", index, 0))
+        return find_window(self._order.start.samplers, source, whole_number("index", index, 0))
 
     def close(self) -> None:
         """End the iteration, any wait for episodes, and the workers. Any thread may call it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from stepfeed._samples import Samples
 from stepfeed._types import Floats
-from stepfeed.order.windows import WindowView
+from stepfeed.order.samplers.windows import WindowView
 
 
 @dataclass(eq=False)

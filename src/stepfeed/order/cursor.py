@@ -6,7 +6,7 @@ from typing import Any
 
 from stepfeed._samples import Samples
 from stepfeed._types import Floats, Ints
-from stepfeed.order.samplers import Sampler, WindowDraw
+from stepfeed.order.samplers.base import Sampler
 from stepfeed.sampling.credits import Credits
 
 # Columns of `Place.given`.
@@ -37,7 +37,7 @@ class StepRange:
     samples: Samples
     ends: Ints  # of each step, in `samples`
     weights: Floats  # as the recipe asks, whichever sources have ended
-    windows: list[WindowDraw]  # those that were opened
+    opened: list[Sampler]  # those that took over from another on the way
     before: Cursor
     after: Cursor
 

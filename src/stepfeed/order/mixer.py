@@ -11,8 +11,7 @@ from stepfeed._types import Floats, Ints
 from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.measures import Measure, unit_count
 from stepfeed.order.queues import Queues
-from stepfeed.order.samplers import WindowDraw, table_of
-from stepfeed.order.windows import Slider
+from stepfeed.order.samplers.base import Sampler
 from stepfeed.sampling import blend
 from stepfeed.sampling.blend import CUT, DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, Pause
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule, round_weights
@@ -20,13 +19,12 @@ from stepfeed.sources.source import OpenSource
 
 
 class Mixer:
-    """Goes forward from one place. After an error it is spent, and a new one takes over."""
+    """Goes forward from one cursor. Unusable after an error: `Order` makes a new one."""
 
     def __init__(
         self,
         sources: Sequence[OpenSource],
         measures: Sequence[Measure],
-        sliders: dict[int, Slider],
         cursor: Cursor,
     ) -> None:
         recipe = sources[0].recipe
@@ -34,7 +32,6 @@ class Mixer:
         self._sources = sources
         self._names = tuple(source.name for source in sources)
         self._measures = measures
-        self._sliders = sliders
         self._counts_tokens = recipe.tokens_per_step is not None
         self._per_step = recipe.blend.per == "step"
         self._rule = None
@@ -73,7 +70,7 @@ class Mixer:
             removed=before.removed,
         )
         samples = Samples(self._names, work.table())
-        return StepRange(samples, ends, weights, work.windows, before, self.cursor)
+        return StepRange(samples, ends, weights, work.opened, before, self.cursor)
 
     def _weigh(self) -> None:
         """Round the weights of the sources that have not ended, and close the others' accounts."""
@@ -102,20 +99,19 @@ class Mixer:
                     row, stop - start, "tokens_per_step", work.size
                 )
             if pause == Pause.WANTED:
-                self._slide(source, work)
+                self._next_sampler(source, work)
             else:
                 queues.fill(source)
             if queues.ended[source]:
                 return False
         return True
 
-    def _slide(self, source: int, work: "_Work") -> None:
+    def _next_sampler(self, source: int, work: "_Work") -> None:
         last = self._queues.samplers[source]
-        if isinstance(last, WindowDraw):
-            window = self._sliders[source].after(last, work.closed)
-            self._queues.go_on_to(source, window)
-            if window.stop > last.stop:
-                work.windows.append(window)
+        following = last.following(work.closed)
+        self._queues.go_on_to(source, following)
+        if following.stop > last.stop:
+            work.opened.append(following)
 
     def _draw_from_all(self, work: "_Work") -> None:
         while self._weights.any():
@@ -146,7 +142,7 @@ class Mixer:
             return 1
         if self._next_steps.get(source, ())[:2] != (position, size):
             count = 256 if self._counts_tokens else size
-            table = table_of(sampler, source, position, count)
+            table = sampler.table(source, position, count)
             while self._counts_tokens:
                 tokens = np.cumsum(table[:, STOP] - table[:, START])
                 fit = int(tokens.searchsorted(size, side="right"))
@@ -154,7 +150,7 @@ class Mixer:
                     table = table[: max(fit, 1)]
                     break
                 count *= 4
-                table = table_of(sampler, source, position, count)
+                table = sampler.table(source, position, count)
             measure = int(self._measures[source].whole(table, position, self.cursor.scale).sum())
             self._next_steps[source] = position, size, measure
         return self._next_steps[source][2]
@@ -169,7 +165,7 @@ class _Work:
         self.cutter = np.array([size, counts_tokens, 0, 0, 0, 0, 0], np.int64)
         self.cuts = np.empty(steps, np.int64)
         self.parts: list[Ints] = []
-        self.windows: list[WindowDraw] = []
+        self.opened: list[Sampler] = []
 
     def table(self) -> Ints:
         return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)

@@ -8,13 +8,13 @@ import numpy as np
 
 from stepfeed._samples import Samples
 from stepfeed._types import Ints
-from stepfeed.errors import SettingError, suggest
+from stepfeed.errors import SettingError
 from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.measures import Measure, choose_scale
 from stepfeed.order.mixer import Mixer
-from stepfeed.order.samplers import ENDLESS, first_sampler
+from stepfeed.order.samplers import first_sampler
+from stepfeed.order.samplers.base import ENDLESS, NotReadyError
 from stepfeed.order.steering import Steering
-from stepfeed.order.windows import NotReadyError, Slider, WindowView
 from stepfeed.recipe.model import Recipe
 from stepfeed.sampling.credits import Credits
 from stepfeed.sources.source import open_sources
@@ -39,11 +39,6 @@ class Order:
         self.names = tuple(source.name for source in sources)
         self.measures = [Measure(source) for source in sources]
         self.steering = Steering(recipe, self.names, self.measures)
-        self._sliders = {
-            number: Slider(source, source.spec.window)
-            for number, source in enumerate(sources)
-            if source.spec.window is not None
-        }
         self.start = Cursor(
             step=0,
             tokens=0,
@@ -68,7 +63,7 @@ class Order:
         weights, size, steps = self.steering.at(cursor.step, cursor.tokens, min(steps, left))
         mixer, self._mixer = self._mixer, None
         if mixer is None or mixer.cursor is not cursor:
-            mixer = Mixer(self.sources, self.measures, self._sliders, cursor)
+            mixer = Mixer(self.sources, self.measures, cursor)
         step_range = mixer.cut(weights, size, steps, closed)
         if step_range is None:
             self._explain_end(cursor)
@@ -115,13 +110,6 @@ class Order:
         if self.recipe.steps is not None:
             return cursor.step >= self.recipe.steps
         return all(cursor.has_ended(s) or not self.may_be_drawn(s) for s in range(len(self.names)))
-
-    def window(self, name: str, index: int) -> WindowView:
-        windowed = {self.names[number]: slider for number, slider in self._sliders.items()}
-        if name not in windowed:
-            advice = suggest(name, windowed) if windowed else "give a source a `window`"
-            raise SettingError(f"no source with a window is named {name!r}: {advice}")
-        return windowed[name].view(index)
 
     def targets(self, samples: Samples) -> Ints:
         targets = np.empty(len(samples), np.int64)

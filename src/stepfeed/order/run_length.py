@@ -7,9 +7,8 @@ import numpy as np
 from stepfeed.errors import KeyedError, SettingError
 from stepfeed.order.cursor import Cursor
 from stepfeed.order.order import Order
-from stepfeed.order.samplers import ENDLESS
+from stepfeed.order.samplers.base import ENDLESS, NotReadyError
 from stepfeed.order.steering import Curve, curve
-from stepfeed.order.windows import NotReadyError
 from stepfeed.recipe.values import is_on_tokens
 from stepfeed.schedules._schedule import LengthNeededError, Schedule
 
@@ -22,11 +21,8 @@ def has_endless_source(order: Order, cursor: Cursor) -> bool:
 
 def find_end(order: Order, cursor: Cursor) -> Cursor | None:
     """Replay a run without `steps` to its end. None if it has none, or it cannot be known yet."""
-    if has_endless_source(order, cursor):
-        return None
-    for number, source in enumerate(order.sources):
-        window = source.spec.window
-        if order.may_be_drawn(number) and window and not window.count and not source.is_finished():
+    for number, sampler in enumerate(cursor.samplers):
+        if order.may_be_drawn(number) and not sampler.has_known_end():
             return None
     with suppress(NotReadyError):
         return order.advance(cursor)

@@ -5,7 +5,6 @@ all. Other schedules are checked as the run goes.
 """
 
 import logging
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -14,9 +13,8 @@ import numpy as np
 from stepfeed._types import Floats
 from stepfeed.order.cursor import SAMPLES, Cursor
 from stepfeed.order.order import Order
-from stepfeed.order.samplers import ENDLESS, Epochs
+from stepfeed.order.samplers.base import ENDLESS, NotReadyError
 from stepfeed.order.steering import Curve, as_count
-from stepfeed.order.windows import NotReadyError
 from stepfeed.schedules._schedule import Schedule
 
 MANY_EPOCHS = 4  # about where repeating data stops paying, for language models
@@ -31,12 +29,9 @@ def validate(order: Order, cursor: Cursor) -> None:
     check_step_sizes(order, cursor)
     _check_data_lasts(order, cursor)
     _warn_of_repeats(order, cursor)
-    for source in order.sources:
-        if source.spec.window is None and not source.is_finished():
-            log.warning(
-                f"stepfeed: source {source.name!r} may still grow, and has no window, so it stays "
-                "on the episodes that it has now. Finish it first, or ranks may disagree on those"
-            )
+    for sampler in cursor.samplers:
+        for warning in sampler.warnings(resumed=False):
+            log.warning(f"stepfeed: source {sampler.source.name!r} {warning}")
 
 
 def check_step_sizes(order: Order, cursor: Cursor) -> None:
@@ -65,9 +60,10 @@ def _check_data_lasts(order: Order, cursor: Cursor) -> None:
     sizes = np.floor(_at(steering.size, steps) + 1e-9)
     most_needed = sizes[0] + np.maximum(sizes[:-1], sizes[1:]) @ np.diff(steps)
     assured = 0.0
-    for number in range(len(order.sources)):
+    for number, sampler in enumerate(cursor.samplers):
         weight = steering.scheduled.get(number, steering.fixed_weights[number])
-        supply = _supply(order, cursor, number)
+        position, tokens, _ = cursor.given[number].tolist()
+        supply = sampler.supply(position, tokens, steering.counts_tokens)
         if supply >= most_needed:
             doubtful = doubtful[_at(weight, doubtful) == 0]
         elif _at(weight, steps).all():
@@ -79,24 +75,6 @@ def _check_data_lasts(order: Order, cursor: Cursor) -> None:
         log.warning(f"stepfeed: replaying sizes, to check that the data lasts {stop:,} steps")
     with suppress(NotReadyError):
         order.advance(cursor, stop)
-
-
-def _supply(order: Order, cursor: Cursor, number: int) -> float:
-    """Return what a source has left for sure, in the step size's unit; infinity if unknowable."""
-    sampler, counts_tokens = cursor.samplers[number], order.steering.counts_tokens
-    position, tokens, _ = cursor.given[number].tolist()
-    if isinstance(sampler, Epochs):
-        if sampler.stop == ENDLESS or (survey := sampler.pieces.survey) is None:
-            return math.inf
-        if counts_tokens:
-            return float(max(sampler.stop // survey.pieces * survey.tokens - tokens, 0))
-        return float(max(sampler.stop - position, 0))
-    window = sampler.source.spec.window
-    if counts_tokens or not (window and window.count and window.samples):
-        return math.inf
-    return float(
-        max(window.count - 1 - sampler.index, 0) * window.samples + sampler.stop - position
-    )
 
 
 def _is_foreseeable(curve: Curve) -> bool:
@@ -120,9 +98,8 @@ def _at(curve: Curve, steps: Floats) -> Floats:
 def _warn_of_repeats(order: Order, cursor: Cursor) -> None:
     """Say which sources will be repeated many times, where arithmetic alone can tell."""
     steering, steps, by = order.steering, order.recipe.steps, order.recipe.blend.by
-    surveys = [each.pieces.survey if isinstance(each, Epochs) else None for each in cursor.samplers]
-    known = [survey for survey in surveys if survey is not None]
-    if steps is None or by not in ("tokens", "samples") or len(known) < len(surveys):
+    known = [epoch for sampler in cursor.samplers if (epoch := sampler.epoch)]
+    if steps is None or by not in ("tokens", "samples") or len(known) < len(order.sources):
         return
     if steering.scheduled or isinstance(steering.size, Schedule):
         return

@@ -14,7 +14,6 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentF
 from stepfeed._samples import Samples
 from stepfeed.batching.plan import Plan
 from stepfeed.order.cursor import MEASURE, SAMPLES
-from stepfeed.order.samplers import Epochs
 from stepfeed.report.replay import BINS_PER_OCTAVE, Replay
 
 COLOURS = ("#2f6fb5", "#e58a1f", "#2e9c6a", "#c8443f", "#8a62b8", "#25a3b5", "#b5892b", "#d46aa5")
@@ -61,10 +60,8 @@ class Charts:
     def epochs(self) -> str | None:
         figure, axes = _chart("step")
         for source, colour in self.colours.items():
-            if isinstance(sampler := self._replay.cursor.samplers[source], Epochs):
-                axes.plot(
-                    self._steps, self._given[:, source, SAMPLES] / len(sampler.pieces), colour
-                )
+            if epoch := self._replay.cursor.samplers[source].epoch:
+                axes.plot(self._steps, self._given[:, source, SAMPLES] / epoch.pieces, colour)
         axes.set_ylim(bottom=0)
         return _svg(figure) if axes.lines else None
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from stepfeed.order.cursor import MEASURE
 from stepfeed.order.run_length import rate_at
-from stepfeed.order.samplers import Epochs
 from stepfeed.order.steering import Curve
 from stepfeed.report.replay import Replay
 
@@ -56,21 +55,21 @@ def source_figures(replay: Replay, number: int) -> SourceFigures:
     ended = samples > 0 and (cursor.has_ended(number) or unasked)
     losses = source.losses(source.pieces)
     survey = None if source.pieces is None else source.pieces.survey
-    plain = isinstance(sampler, Epochs)
+    totals = sampler.totals(samples, int(replay.opened[number]), int(replay.new_rows[number]))
     return SourceFigures(
         target_share=float(replay.owed[number] / (replay.owed.sum() or 1)),
         share=measure / max(int(cursor.given[:, MEASURE].sum()), 1),
         samples=samples,
         tokens=tokens,
-        epochs=samples / len(sampler.pieces) if plain else None,
+        epochs=totals.get("epochs"),
         ends_at=int(replay.last_steps[number]) if ended else None,
         skipped=losses.pop("skipped"),
         truncated=losses.pop("truncated"),
         split=losses.pop("split"),
         dropped_tokens=survey.dropped_tokens if survey else 0,
         lacking=losses,
-        windows=None if plain else int(replay.windows[number]),
-        reuse=None if plain else samples / max(int(replay.windowed_rows[number]), 1),
+        windows=totals.get("windows"),
+        reuse=totals.get("reuse"),
     )
 
 

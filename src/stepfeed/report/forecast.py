@@ -10,7 +10,7 @@ from stepfeed.batching.layout import Layout
 from stepfeed.feed.step_builder import check_layout
 from stepfeed.order import run_length
 from stepfeed.order.order import Order
-from stepfeed.order.samplers import ENDLESS
+from stepfeed.order.samplers.base import ENDLESS
 from stepfeed.order.validation import check_step_sizes
 from stepfeed.recipe.model import Recipe
 from stepfeed.report import figures

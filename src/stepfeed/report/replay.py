@@ -16,8 +16,8 @@ from stepfeed.batching.plan import Plan
 from stepfeed.feed.step_builder import lay_out
 from stepfeed.order.cursor import MEASURE, StepRange
 from stepfeed.order.order import Order, RanOutError
-from stepfeed.order.samplers import ENDLESS, WindowDraw
-from stepfeed.order.windows import NotReadyError
+from stepfeed.order.samplers.base import ENDLESS, NotReadyError
+from stepfeed.order.samplers.windows import open_window
 from stepfeed.report.static import static_plan
 
 BINS_PER_OCTAVE = 3  # bin k holds the sizes up to 2 ^ (k / 3)
@@ -68,8 +68,8 @@ class Replay:
         self.owed = np.zeros(count)  # the measure that the weights asked for
         self.last_steps = np.full(count, -1)  # in which each source gave a sample
         self.histograms = np.zeros((count, _BINS), np.int64)
-        self.windows = np.zeros(count, np.int64)
-        self.windowed_rows = np.zeros(count, np.int64)  # that were in any window
+        self.opened = np.zeros(count, np.int64)  # samplers that took over from another
+        self.new_rows = np.zeros(count, np.int64)  # that those brought
         self.ran_out: RanOutError | None = None
         self.is_waiting = False  # the run goes on in windows that are not there yet
         self.is_cut_short = False  # the run goes on past the steps that were asked for
@@ -118,25 +118,19 @@ class Replay:
         self.tokens_before_last = step_range.after.tokens - int(sizes[-counts[-1] :].sum())
         bins = np.ceil(np.log2(np.maximum(sizes, 1)) * BINS_PER_OCTAVE).astype(np.int64)
         np.add.at(self.histograms.reshape(-1), sources * _BINS + bins, 1)
-        for window in step_range.windows:
-            source = self.order.names.index(window.source.name)
-            self.windows[source] += 1
-            self.windowed_rows[source] += window.new_rows
+        for sampler in step_range.opened:
+            source = self.order.names.index(sampler.source.name)
+            self.opened[source] += 1
+            self.new_rows[source] += sampler.new_rows
 
     def _mark(self, step_range: StepRange) -> None:
+        before, after = step_range.before, step_range.after
         windows = {
-            source: (sampler.begin, sampler.end)
-            for source, sampler in enumerate(step_range.after.samplers)
-            if isinstance(sampler, WindowDraw) and sampler.index >= 0
+            source: (window.start, window.stop)
+            for source, sampler in enumerate(after.samplers)
+            if (window := open_window(sampler, sampler.stop))
         }
-        mark = Mark(
-            step_range.before.step,
-            step_range.before.tokens,
-            step_range.after.given,
-            windows,
-            None,
-            None,
-        )
+        mark = Mark(before.step, before.tokens, after.given, windows, None, None)
         self.marks.append(mark)
         if self.layout is None or self._laid_out > max(_ALWAYS_LAID_OUT, self._samples // 50):
             return

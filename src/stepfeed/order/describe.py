@@ -1,0 +1,22 @@
+"""Settings as a state records them, to tell later whether they were edited."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from stepfeed._digest import digest
+from stepfeed.schedules._schedule import as_schedule
+
+
+def describe(value: Any) -> Any:
+    """Return a setting as a JSON number or a short text, the same in every process."""
+    if isinstance(value, Mapping):
+        pairs = sorted(f"{key}: {describe(each)}" for key, each in value.items())
+        value = "{" + ", ".join(pairs) + "}"
+    elif callable(value):
+        value = repr(as_schedule(value))
+    if isinstance(value, str):
+        return value if len(value) <= 120 else f"{value[:100]}... {digest(value)[:8]}"
+    if isinstance(value, float) and (value.is_integer() or value == math.inf):
+        return int(value) if value < 2**53 else str(value)
+    return value

@@ -1,0 +1,96 @@
+"""What every way of drawing samples provides."""
+
+import math
+from abc import ABC, abstractmethod
+from threading import Event
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from stepfeed._samples import Samples
+from stepfeed._types import Ints
+from stepfeed.errors import StepfeedError
+from stepfeed.sources.pieces import Pieces, Survey
+from stepfeed.sources.source import OpenSource
+
+ENDLESS = 2**62
+
+
+class NotReadyError(StepfeedError):
+    """The next samples cannot be known without waiting, or the wait was called off."""
+
+
+class Sampler(ABC):
+    """A source's samples as a pure function of position, which counts the samples given so far.
+
+    It is immutable, and covers the positions before `stop`. There the source ends if `is_last`,
+    and otherwise goes on with the sampler that `following` returns.
+    """
+
+    state_key: ClassVar[str]  # where a state keeps what `save` returns; no two samplers share one
+    source: OpenSource
+    stop: int
+    is_last: bool
+    pieces: Pieces  # what it draws from
+
+    @classmethod
+    @abstractmethod
+    def start(cls, source: OpenSource) -> Self:
+        """Return the sampler with which a source begins."""
+
+    @abstractmethod
+    def write(self, position: int, table: Ints) -> None:
+        """Fill ROW, START, STOP and EPOCH of `table` with the samples from `position` on."""
+
+    @abstractmethod
+    def save(self) -> Any:
+        """Return the JSON that `restore` needs."""
+
+    @abstractmethod
+    def restore(self, record: dict[str, Any]) -> Self:
+        """Return the sampler that saved a source's record. Called on the source's first sampler."""
+
+    def following(self, closed: Event | None) -> "Sampler":
+        """Return the sampler that takes over at `stop`, waiting for data until `closed` is set."""
+        return self
+
+    def settings(self) -> dict[str, Any]:
+        """Return its editable settings in short, by recipe key, so that an edit can be noticed."""
+        return {}
+
+    def warnings(self, resumed: bool) -> list[str]:
+        """Return what to tell the user: before the first step, or when a state is loaded."""
+        return []
+
+    @property
+    def epoch(self) -> Survey | None:
+        """The counts of one epoch, if it draws in epochs."""
+        return None
+
+    def has_known_end(self) -> bool:
+        """Return whether a replay could reach the source's end."""
+        return self.stop != ENDLESS
+
+    def supply(self, position: int, tokens: int, in_tokens: bool) -> float:
+        """Return the samples or tokens that are left for sure; infinity if that is unknowable."""
+        return math.inf
+
+    def metrics(self, number: int, position: int, step: Samples) -> dict[str, float]:
+        """Return the figures of source `number` after a step that has left it at `position`."""
+        return {}
+
+    def totals(self, position: int, opened: int, new_rows: int) -> dict[str, Any]:
+        """Return its figures for a forecast, given what `following` has opened on the way."""
+        return {}
+
+    @property
+    def new_rows(self) -> int:
+        """How many of its rows no earlier sampler of the source had."""
+        return len(self.pieces.rows)
+
+    def table(self, number: int, position: int, count: int) -> Ints:
+        """Return up to `count` samples from `position` on, as a table of source `number`."""
+        table = np.full((min(count, self.stop - position), 5), number, np.int64)
+        if len(table):
+            self.write(position, table)
+        return table

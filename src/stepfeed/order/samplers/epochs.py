@@ -1,0 +1,93 @@
+"""Drawing in epochs: whole passes over a source, each shuffled anew."""
+
+import math
+from fractions import Fraction
+from typing import Any, Self
+
+import numpy as np
+
+from stepfeed._random import derive_key
+from stepfeed._samples import EPOCH, ROW, START, STOP, Samples
+from stepfeed._types import Ints
+from stepfeed.order.describe import describe
+from stepfeed.order.samplers.base import ENDLESS, Sampler
+from stepfeed.sampling.shuffle import shuffled
+from stepfeed.sources.pieces import Survey
+from stepfeed.sources.source import OpenSource
+
+
+class Epochs(Sampler):
+    """Passes over the first `extent` episodes. For another order within them, override `draw`."""
+
+    state_key = "extent"
+    is_last = True
+
+    def __init__(self, source: OpenSource, extent: int) -> None:
+        self.source = source
+        self.extent = extent
+        self.pieces = source.first_episodes(extent)
+        self.stop = ENDLESS
+        epochs = source.spec.epochs or (1 if source.recipe.steps is None else math.inf)
+        if epochs != math.inf:
+            samples = Fraction(epochs) * len(self.pieces) + Fraction(1, 10**4)  # 1/3 of 300 is 100
+            self.stop = min(max(int(samples), 1), ENDLESS)
+        self._key = derive_key("shuffle", source.recipe.seed, source.name)
+
+    @classmethod
+    def start(cls, source: OpenSource) -> Self:
+        return cls(source, source.extent)
+
+    def draw(self, position: int, count: int) -> Ints:
+        """Return the numbers of `count` pieces, from `position` on."""
+        length = len(self.pieces)
+        if self.source.recipe.shuffle:
+            return shuffled(self._key, length, position, count)
+        return np.arange(position, position + count) % length
+
+    def write(self, position: int, table: Ints) -> None:
+        length, count = len(self.pieces), len(table)
+        epoch, offset = divmod(position, length)
+        pieces = self.draw(position, count)
+        table[:, ROW], table[:, START], table[:, STOP] = self.pieces.locate(pieces)
+        within_one = offset + count <= length
+        table[:, EPOCH] = epoch if within_one else np.arange(position, position + count) // length
+
+    def save(self) -> int:
+        return self.extent
+
+    def restore(self, record: dict[str, Any]) -> Self:
+        return type(self)(self.source, min(record[self.state_key], self.extent))
+
+    def settings(self) -> dict[str, Any]:
+        epochs = self.source.spec.epochs
+        return {} if epochs is None else {"epochs": describe(epochs)}
+
+    def warnings(self, resumed: bool) -> list[str]:
+        if resumed and self.extent < self.source.extent:
+            return [
+                f"has grown to {self.source.extent:,} episodes, and goes on over its first "
+                f"{self.extent:,}; reset it or give it a window to use the rest"
+            ]
+        if not resumed and not self.source.is_finished():
+            return [
+                "may still grow, and has no window, so it stays on the episodes that it has now. "
+                "Finish it first, or ranks may disagree on those"
+            ]
+        return []
+
+    @property
+    def epoch(self) -> Survey | None:
+        return self.pieces.survey
+
+    def supply(self, position: int, tokens: int, in_tokens: bool) -> float:
+        if self.stop == ENDLESS or (epoch := self.epoch) is None:
+            return math.inf
+        if in_tokens:
+            return max(self.stop // epoch.pieces * epoch.tokens - tokens, 0)
+        return max(self.stop - position, 0)
+
+    def metrics(self, number: int, position: int, step: Samples) -> dict[str, float]:
+        return {"epochs": position / len(self.pieces), **self.source.losses(self.pieces)}
+
+    def totals(self, position: int, opened: int, new_rows: int) -> dict[str, Any]:
+        return {"epochs": position / len(self.pieces)}
