@@ -47,6 +47,19 @@ class RateFigures:
     floor_at: int | None  # the step by which it has fallen to that
 
 
+@dataclass(frozen=True)
+class RunFigures:
+    steps: int
+    tokens: int
+    samples: int
+    sources: dict[str, SourceFigures]
+    batching: BatchingFigures | None  # None without a layout
+    static_batching: BatchingFigures | None
+    lr: RateFigures | None
+    warnings: list[str]
+    notes: list[str]  # what the forecast leaves out
+
+
 def source_figures(replay: Replay, number: int) -> SourceFigures:
     cursor, source = replay.cursor, replay.order.sources[number]
     sampler, (samples, tokens, measure) = cursor.samplers[number], cursor.given[number].tolist()

@@ -14,43 +14,32 @@ from stepfeed.order.samplers.base import ENDLESS
 from stepfeed.order.validation import check_step_sizes
 from stepfeed.recipe.model import Recipe
 from stepfeed.report import figures
-from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
+from stepfeed.report.figures import RunFigures
 from stepfeed.report.replay import Replay, replay_bar
+from stepfeed.report.tables import as_text
 from stepfeed.report.warnings import find_warnings
 
 ENDLESS_HORIZON = 10_000  # steps
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Forecast(RunFigures):
     """The counts of a run. Printing it gives tables."""
 
-    steps: int
-    tokens: int
-    samples: int
-    sources: dict[str, SourceFigures]
-    batching: BatchingFigures | None  # None without a layout
-    static_batching: BatchingFigures | None
-    lr: RateFigures | None
-    warnings: list[str]
-    notes: list[str]  # what the forecast leaves out
     _replay: Replay = field(repr=False, compare=False)
     _rates: dict[int, float] = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the same as plain JSON."""
-        public = (each.name for each in fields(self) if not each.name.startswith("_"))
-        return {name: _plain(getattr(self, name)) for name in public}
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(RunFigures)}
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page with charts, which needs no other file and no network."""
-        from stepfeed.report.page import render
+        from stepfeed.report.page import render  # matplotlib is slow to import
 
-        Path(path).write_text(render(self), encoding="utf-8")
+        Path(path).write_text(render(self, self._replay, self._rates), encoding="utf-8")
 
     def __str__(self) -> str:
-        from stepfeed.report.tables import as_text
-
         return as_text(self)
 
 

@@ -1,17 +1,16 @@
 """A forecast as one page."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from stepfeed.report import charts, tables
+from stepfeed.report.figures import RunFigures
+from stepfeed.report.replay import Replay
 from stepfeed.report.terminal import printable
 
-if TYPE_CHECKING:
-    from stepfeed.report.forecast import Forecast
 
-
-def render(run: "Forecast") -> str:
+def render(run: RunFigures, replay: Replay, rates: dict[int, float]) -> str:
     environment = Environment(
         loader=PackageLoader("stepfeed.report", "."),
         autoescape=True,
@@ -21,7 +20,7 @@ def render(run: "Forecast") -> str:
     )
     environment.filters["printable"] = printable
     with charts.styled():
-        drawings = _draw(run)
+        drawings = _draw(replay, rates)
     return environment.get_template("page.html").render(
         run=run,
         headline=tables.headline(run),
@@ -33,15 +32,14 @@ def render(run: "Forecast") -> str:
     )
 
 
-def _draw(run: "Forecast") -> dict[str, Any]:
-    replay = run._replay
+def _draw(replay: Replay, rates: dict[int, float]) -> dict[str, Any]:
     if not replay.marks:
         return {"colours": {}, "figures": {}, "example": None}
     drawn = charts.Charts(replay)
     figures = {
         "Shares over the run": drawn.shares(),
         "Epochs": drawn.epochs(),
-        "Learning rate": drawn.rates(run._rates),
+        "Learning rate": drawn.rates(rates),
         "Sample lengths, as a part of each source": drawn.lengths(),
         "Windows": drawn.windows(),
     }

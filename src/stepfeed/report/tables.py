@@ -1,18 +1,14 @@
 """A forecast in words and tables."""
 
 import io
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from stepfeed.report.figures import SourceFigures
+from stepfeed.report.figures import RunFigures, SourceFigures
 from stepfeed.report.terminal import Grid, console, print_grid, printable
 
-if TYPE_CHECKING:
-    from stepfeed.report.forecast import Forecast
 
-
-def headline(run: "Forecast") -> str:
+def headline(run: RunFigures) -> str:
     return f"{run.steps:,} steps, {run.tokens:,} tokens, {run.samples:,} samples"
 
 
@@ -20,7 +16,7 @@ def losses_text(counts: dict[str, int]) -> str:
     return ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in counts.items() if n)
 
 
-def source_grid(run: "Forecast") -> Grid:
+def source_grid(run: RunFigures) -> Grid:
     rows = [{"source": name} | _source_cells(source) for name, source in run.sources.items()]
     header = [key for key in rows[0] if any(row[key] for row in rows)]
     cells = [[row[key] or "-" for key in header] for row in rows]
@@ -43,7 +39,7 @@ def _source_cells(source: SourceFigures) -> dict[str, str]:
     }
 
 
-def batching_grid(run: "Forecast") -> Grid | None:
+def batching_grid(run: RunFigures) -> Grid | None:
     rows = [
         [
             name,
@@ -60,7 +56,7 @@ def batching_grid(run: "Forecast") -> Grid | None:
     )
 
 
-def rate_line(run: "Forecast") -> str | None:
+def rate_line(run: RunFigures) -> str | None:
     if (lr := run.lr) is None:
         return None
     floor = "" if lr.floor_at is None else f", at its floor by step {lr.floor_at:,}"
@@ -69,7 +65,7 @@ def rate_line(run: "Forecast") -> str | None:
     )
 
 
-def print_forecast(out: Console, run: "Forecast") -> None:
+def print_forecast(out: Console, run: RunFigures) -> None:
     out.print(headline(run), style="bold")
     for grid in (source_grid(run), batching_grid(run)):
         if grid is not None:
@@ -84,7 +80,7 @@ def print_forecast(out: Console, run: "Forecast") -> None:
         out.print(printable(line), style=style)
 
 
-def as_text(run: "Forecast") -> str:
+def as_text(run: RunFigures) -> str:
     text = io.StringIO()
     print_forecast(console(text), run)
     return text.getvalue().rstrip()
