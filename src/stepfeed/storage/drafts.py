@@ -1,6 +1,7 @@
 """Writing a file so that it appears whole or not at all, even if the power fails."""
 
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,3 +21,25 @@ def draft_in(folder: Path, write: Callable[[IO[bytes]], object]) -> Iterator[Pat
         yield path
     finally:
         path.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Give a draft its name. Unlike a rename, this raises FileExistsError if the name is taken."""
+    os.link(draft, path)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def size_of(path: Path | str) -> int:
+    return os.stat(path).st_size  # noqa: PTH116 (a Path is slow)
+
+
+def seconds_since_written(path: Path) -> float:
+    return time.time() - path.stat().st_mtime

@@ -1,14 +1,13 @@
 """Where each `latest` window ended: written once, so that ranks and replays agree."""
 
 import json
-import os
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from stepfeed._digest import digest
 from stepfeed.errors import StateError, StoreError
-from stepfeed.storage.drafts import draft_in
+from stepfeed.storage.drafts import draft_in, publish
 
 _FORMAT = 1
 
@@ -50,7 +49,7 @@ class Journal:
                 draft_in(self._folder, lambda file: file.write(entry)) as draft,
                 suppress(FileExistsError),
             ):
-                os.link(draft, self._path(window))  # unlike a rename, this never overwrites
+                publish(draft, self._path(window))
         except OSError as error:
             raise StoreError(
                 f"cannot write to the journal {self._folder}: {error.strerror}. It needs a "

@@ -6,7 +6,6 @@ has stopped needing it, so a reader that misses a file finds its episodes by loo
 
 import errno
 import io
-import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -19,7 +18,7 @@ import numpy as np
 
 from stepfeed._types import Ints
 from stepfeed.errors import StoreError
-from stepfeed.storage.drafts import draft_in
+from stepfeed.storage.drafts import draft_in, publish, size_of, sync_folder
 from stepfeed.stores.episode_log.manifest import MANIFEST, Entry, Manifest, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 
@@ -152,7 +151,7 @@ class Folder:
                     "or choose another folder"
                 )
             with self.draft(lambda file: file.write(text)) as draft, suppress(FileExistsError):
-                os.link(draft, self._manifest)  # of several who create the log, the first wins
+                publish(draft, self._manifest)  # of several who create the log, the first wins
             sync_folder(self.path)
             sync_folder(self.path.parent)
 
@@ -187,19 +186,10 @@ class Folder:
         with suppress(FileNotFoundError):
             while True:
                 name = tail_name(episode)
-                size = os.stat(f"{self.segments}/{name}").st_size  # noqa: PTH116 (a Path is slow)
+                size = size_of(f"{self.segments}/{name}")  # a Path is slow
                 segment = self.open(name)
                 stop_episode = episode + segment.episode_count
                 stop_row = row + len(segment.episodes)
                 tail.append(Entry(name, episode, stop_episode, row, stop_row, size))
                 episode, row = stop_episode, stop_row
         return replace(snapshot, entries=(*snapshot.entries, *tail)) if tail else snapshot
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

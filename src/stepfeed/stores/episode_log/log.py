@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from stepfeed._types import Ints
 from stepfeed.collate.tokens import MASKS, count_targets, has_labels
 from stepfeed.errors import SettingError, StoreError
+from stepfeed.storage.drafts import publish, sync_folder
 from stepfeed.stores.episode_columns import (
     TOKENS,
     Schema,
@@ -22,7 +23,7 @@ from stepfeed.stores.episode_columns import (
     schema_of,
 )
 from stepfeed.stores.episode_log import upkeep
-from stepfeed.stores.episode_log.folder import Folder, Snapshot, sync_folder
+from stepfeed.stores.episode_log.folder import Folder, Snapshot
 from stepfeed.stores.episode_log.manifest import Entry, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 from stepfeed.stores.protocol import Column
@@ -119,7 +120,7 @@ class EpisodeLog:
                 return None  # another writer's episode came first
             if not draft.exists():
                 return None  # this process was stalled for so long that it was taken for dead
-            os.link(draft, folder.segments / tail_name(snapshot.episode_count))
+            publish(draft, folder.segments / tail_name(snapshot.episode_count))
             return snapshot
 
     # Reading

@@ -1,13 +1,13 @@
 """Compaction and trimming: write new segments, switch the manifest, then delete the old ones."""
 
 import logging
-import time
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stepfeed.stores.episode_log.folder import Folder, Snapshot, sync_folder
+from stepfeed.storage.drafts import seconds_since_written, size_of, sync_folder
+from stepfeed.stores.episode_log.folder import Folder, Snapshot
 from stepfeed.stores.episode_log.manifest import Entry, merged_name
 from stepfeed.stores.episode_log.segment import Segment
 
@@ -67,7 +67,7 @@ def first_row(folder: Folder, snapshot: Snapshot, episode: int) -> int:
 def keep_reserve(folder: Folder) -> None:
     """Hold some space back, which `trim` gives up to write a manifest on a full disk."""
     with suppress(OSError):
-        if not (reserve := _reserve(folder)).exists() or reserve.stat().st_size < _RESERVE_BYTES:
+        if not (reserve := _reserve(folder)).exists() or size_of(reserve) < _RESERVE_BYTES:
             reserve.write_bytes(bytes(_RESERVE_BYTES))
 
 
@@ -144,7 +144,7 @@ def _rewrite(folder: Folder, group: Sequence[Entry], live_episode: int, live_row
     with folder.draft(Segment.join(segments).write) as draft:
         draft.replace(path)
     sync_folder(folder.segments)
-    return Entry(path.name, episode, last.stop_episode, row, last.stop_row, path.stat().st_size)
+    return Entry(path.name, episode, last.stop_episode, row, last.stop_row, size_of(path))
 
 
 def _switch(folder: Folder, entries: tuple[Entry, ...]) -> None:
@@ -160,7 +160,7 @@ def _sweep(folder: Folder) -> None:
     for path in paths:
         with suppress(FileNotFoundError):
             if path.suffix == ".draft":
-                if time.time() - path.stat().st_mtime > _DRAFT_LIFETIME:
+                if seconds_since_written(path) > _DRAFT_LIFETIME:
                     path.unlink()
             elif path.suffix == ".arrow" and path.name not in needed:
                 path.unlink()
