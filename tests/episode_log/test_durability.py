@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import itertools
 import os
 import resource
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from episode_log.marked_episodes import episode, marks_of
 
-from stepfeed import EpisodeLog
+from stepfeed import EpisodeLog, Feed, Recipe, Source, Window
 from stepfeed.errors import StoreError
 from stepfeed.stores.episode_log import upkeep
 
@@ -94,3 +95,34 @@ def test_a_dead_writers_draft_is_cleared_up_and_a_live_ones_is_not(tmp_path):
     os.utime(dead, (0, 0))
     log.compact()
     assert (dead.exists(), live.exists()) == (False, True)
+
+
+def fail_with(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
+def test_a_file_system_without_hard_links_is_named_as_the_cause(tmp_path, monkeypatch, code):
+    log = EpisodeLog(tmp_path / "log")
+    log.append(episode(0))
+    window = Window(episodes=1, latest=True, journal=tmp_path / "journal")
+    feed = Feed(Recipe(sources={"games": Source(log, window=window)}, samples_per_step=1))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "link", fail_with(code))
+        with pytest.raises(StoreError, match=r"new, since .* no hard links"):
+            EpisodeLog(tmp_path / "new")
+        with pytest.raises(StoreError, match=r"segments, since .* no hard links"):
+            log.append(episode(1))
+        with pytest.raises(StoreError, match=r"journal, since .* no hard links"):
+            next(iter(feed))
+    assert not list(tmp_path.rglob("*.draft"))
+    assert log.append(episode(1)) == 1
+
+
+def test_a_file_system_without_locks_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", fail_with(errno.ENOLCK))
+    with pytest.raises(StoreError, match="with file locks"):
+        EpisodeLog(tmp_path).append(episode(0))

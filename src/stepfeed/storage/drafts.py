@@ -1,5 +1,6 @@
 """Writing a file so that it appears whole or not at all, even if the power fails."""
 
+import errno
 import os
 import time
 import uuid
@@ -7,6 +8,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+from stepfeed.errors import StoreError
+
+# What file systems without hard links answer: FAT, many SMB shares, and buckets under FUSE.
+_NO_LINKS = (
+    errno.EPERM,
+    errno.EACCES,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.ENOSYS,
+    errno.EXDEV,
+    errno.EMLINK,
+    errno.EINVAL,
+)
 
 
 @contextmanager
@@ -25,7 +40,15 @@ def draft_in(folder: Path, write: Callable[[IO[bytes]], object]) -> Iterator[Pat
 
 def publish(draft: Path, path: Path) -> None:
     """Give a draft its name. Unlike a rename, this raises FileExistsError if the name is taken."""
-    os.link(draft, path)
+    try:
+        os.link(draft, path)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        raise StoreError(
+            f"cannot write in {path.parent}, since its file system makes no hard links "
+            f"({error.strerror}): use a folder on one that does, such as a local disk or NFS"
+        ) from error
 
 
 def sync_folder(path: Path) -> None:

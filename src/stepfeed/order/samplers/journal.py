@@ -50,10 +50,12 @@ class Journal:
                 suppress(FileExistsError),
             ):
                 publish(draft, self._path(window))
+        except StoreError:
+            raise
         except OSError as error:
             raise StoreError(
                 f"cannot write to the journal {self._folder}: {error.strerror}. It needs a "
-                "writable folder that all ranks see, on a file system with hard links"
+                "writable folder that all ranks see"
             ) from error
 
     def _path(self, window: int) -> Path:

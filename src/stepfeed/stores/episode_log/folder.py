@@ -26,6 +26,12 @@ Result = TypeVar("Result")
 
 _MOST_MAPPINGS = 4096  # of the 65,000 that a process may hold
 _LOCK_PATIENCE = 120.0  # seconds; the lock is held for milliseconds
+_FIXES: dict[int | None, str] = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "free some disk space or trim the log"
+    ),
+    errno.ENOLCK: "move the log to a file system with file locks",
+}
 
 
 @dataclass(frozen=True)
@@ -134,8 +140,7 @@ class Folder:
         except StoreError:
             raise
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            fix = "free some disk space or trim the log" if full else "check the folder"
+            fix = _FIXES.get(error.errno, "check the folder")
             raise StoreError(
                 f"cannot {action} the episode log {self.path} ({error.strerror or error}): "
                 f"{fix}, then try again. No earlier episode is harmed"
