@@ -14,6 +14,7 @@ from stepfeed._types import Ints
 from stepfeed.collate.fields import count_targets
 from stepfeed.collate.tokens import MASKS, has_labels
 from stepfeed.errors import SettingError, StoreError
+from stepfeed.storage.drafts import publish, sync_folder
 from stepfeed.stores.episode_columns import (
     TOKENS,
     Schema,
@@ -23,7 +24,7 @@ from stepfeed.stores.episode_columns import (
     schema_of,
 )
 from stepfeed.stores.episode_log import upkeep
-from stepfeed.stores.episode_log.folder import Folder, Snapshot, sync_folder
+from stepfeed.stores.episode_log.folder import Folder, Snapshot
 from stepfeed.stores.episode_log.manifest import Entry, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 from stepfeed.stores.protocol import Column
@@ -120,7 +121,7 @@ class EpisodeLog:
                 return None  # another writer's episode came first
             if not draft.exists():
                 return None  # this process was stalled for so long that it was taken for dead
-            os.link(draft, folder.segments / tail_name(snapshot.episode_count))
+            publish(draft, folder.segments / tail_name(snapshot.episode_count))
             return snapshot
 
     # Reading
