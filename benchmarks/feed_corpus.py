@@ -11,9 +11,9 @@ MEAN_LENGTHS = {"short": 50, "medium": 500, "long": 5000}
 ROW = 16384  # tokens in a packed row; no sample is longer
 
 
-def make_lengths(mean, tokens, rng):
+def make_lengths(mean, tokens, row, rng):
     lengths = rng.lognormal(np.log(mean) - 0.6**2 / 2, 0.6, tokens // mean)
-    return np.clip(lengths, 2, ROW).astype(np.int32)
+    return np.clip(lengths, 2, row).astype(np.int32)
 
 
 def write_pair(prefix, lengths, rng):
@@ -27,16 +27,18 @@ def write_pair(prefix, lengths, rng):
 
 
 class Corpus:
-    """Equal numbers of tokens in each source, over `shards` pairs of files in all."""
+    """Tokens shared among the sources by `weights`, over `shards` pairs of files in all."""
 
-    def __init__(self, folder, tokens, shards=3):
-        self.folder, self.lengths = folder, {}
+    def __init__(self, folder, tokens, shards=3, weights=(1, 1, 1), row=ROW):
+        self.folder, self.row, self.lengths = folder, row, {}
+        self.weights = dict(zip(MEAN_LENGTHS, weights, strict=True))
         folder.mkdir()
         rng = np.random.default_rng(0)
         for (name, mean), numbers in zip(
             MEAN_LENGTHS.items(), np.array_split(range(shards), 3), strict=True
         ):
-            parts = np.array_split(make_lengths(mean, tokens // 3, rng), len(numbers))
+            own = tokens * self.weights[name] // sum(weights)
+            parts = np.array_split(make_lengths(mean, own, row, rng), len(numbers))
             self.lengths[name] = {folder / f"{name}-{k:04}": part for k, part in enumerate(parts)}
             for prefix, lengths in self.lengths[name].items():
                 write_pair(prefix, lengths, rng)
@@ -44,18 +46,30 @@ class Corpus:
     def pairs(self):
         return {name: self.folder / f"{name}-*.idx" for name in MEAN_LENGTHS}
 
-    def save_datasets(self):
-        """Save each source as a Hugging Face dataset, and return the folders."""
-        import datasets
+    def tables(self):
         import pyarrow as pa
 
-        datasets.disable_progress_bars()
         for name, shards in self.lengths.items():
             [(prefix, lengths)] = shards.items()
             edges = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
             column = pa.ListArray.from_arrays(edges, np.fromfile(f"{prefix}.bin", np.uint16))
-            dataset = datasets.Dataset(pa.table({"input_ids": column}), fingerprint=name)
-            dataset.save_to_disk(self.folder / name)
+            yield name, pa.table({"input_ids": column})
+
+    def save_parquet(self):
+        """Save each source as a Parquet file, and return the files."""
+        import pyarrow.parquet as pq
+
+        for name, table in self.tables():
+            pq.write_table(table, self.folder / f"{name}.parquet")
+        return {name: self.folder / f"{name}.parquet" for name in MEAN_LENGTHS}
+
+    def save_datasets(self):
+        """Save each source as a Hugging Face dataset, and return the folders."""
+        import datasets
+
+        datasets.disable_progress_bars()
+        for name, table in self.tables():
+            datasets.Dataset(table, fingerprint=name).save_to_disk(self.folder / name)
         return {name: self.folder / name for name in MEAN_LENGTHS}
 
     def warm(self):

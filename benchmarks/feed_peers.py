@@ -6,9 +6,14 @@ Each is an endless generator of the number of real tokens in each row that it ma
 import numpy as np
 from feed_corpus import MEAN_LENGTHS, ROW
 
-# The peers blend by samples, so these odds give the sources equal tokens on average.
-ODDS = np.array([1 / mean for mean in MEAN_LENGTHS.values()])
-ODDS /= ODDS.sum()
+
+def odds_for(weights):
+    """The peers blend by samples, so these odds give the sources their tokens on average."""
+    odds = np.divide(list(weights), list(MEAN_LENGTHS.values()))
+    return odds / odds.sum()
+
+
+ODDS = odds_for([1, 1, 1])
 
 
 class MappedSource:
@@ -28,15 +33,15 @@ class MappedSource:
         return {"input_ids": np.asarray(self.files[file][begin:end])}
 
 
-def pack(samples):
+def pack(samples, row=ROW):
     """Fill one row after another, in the order given."""
-    counting, used = np.arange(ROW), 0
-    ids, positions = np.zeros((2, ROW), np.int64)
+    counting, used = np.arange(row), 0
+    ids, positions = np.zeros((2, row), np.int64)
     for sample in samples:
         end = used + len(sample)
-        if end > ROW:
+        if end > row:
             yield with_labels(ids, positions, used)
-            ids, positions = np.zeros((2, ROW), np.int64)
+            ids, positions = np.zeros((2, row), np.int64)
             used, end = 0, len(sample)
         ids[used:end] = sample
         positions[used:end] = counting[: end - used]
@@ -48,16 +53,16 @@ def with_labels(ids, positions, tokens):
     return tokens
 
 
-def memmap_loop(corpus):
-    """Its order is drawn in advance, outside the timing."""
+def memmap_loop(corpus, view=np.asanyarray):
+    """Its order is drawn in advance, outside the timing. `view` is applied to each `np.memmap`."""
     rng, files, places = np.random.default_rng(0), [], []
-    turns = rng.choice(3, 2**20, p=ODDS)
+    turns = rng.choice(3, 2**20, p=odds_for(corpus.weights.values()))
     order = np.empty((len(turns), 3), np.int64)
     for number, shards in enumerate(corpus.lengths.values()):
         source = MappedSource(shards)
         places = source.places[np.resize(rng.permutation(len(source)), np.sum(turns == number))]
         order[turns == number] = places + np.array([len(files), 0, 0])
-        files += source.files
+        files += map(view, source.files)
 
     def samples():
         while True:
@@ -65,7 +70,7 @@ def memmap_loop(corpus):
                 for file, begin, end in block.tolist():
                     yield files[file][begin:end]
 
-    return pack(samples())
+    return pack(samples(), corpus.row)
 
 
 def grain_pipeline(corpus, packer, threads):
