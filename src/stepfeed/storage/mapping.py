@@ -1,12 +1,22 @@
 """Files as read-only memory, for reads at random."""
 
 import ctypes
+import errno
 import mmap
+import os
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from stepfeed.errors import StoreError
+from stepfeed.errors import StepfeedError, StoreError
+
+_DEFAULT_LIMIT = 65_530  # Linux's
+_this_thread = threading.local()
+
+
+class OutOfMappingsError(StepfeedError, MemoryError):
+    """The system refused a mapping. Not an `OSError`, so that nobody blames the file."""
 
 
 def map_file(path: Path) -> Any:
@@ -25,13 +35,35 @@ def map_for_random_reads(path: Path) -> Any:
     """
     import pyarrow as pa
 
-    with pa.memory_map(str(path)) as file:
-        size, first_byte = file.size(), file.read_buffer(1)  # asking for more would fetch it
+    try:
+        with pa.memory_map(str(path)) as file:
+            size, first_byte = file.size(), file.read_buffer(1)  # asking for more would fetch it
+    except OSError as error:
+        if os.strerror(errno.ENOMEM) not in str(error):  # Arrow leaves `errno` unset
+            raise
+        raise OutOfMappingsError(
+            f"cannot map {str(path)!r}: this process has run out of memory mappings or of address "
+            f"space. Raise vm.max_map_count (now {system_limit():,}) or `ulimit -v`"
+        ) from error
     if not size:
         return first_byte
+    _this_thread.mappings = mappings_made() + 1
     if hasattr(mmap, "MADV_RANDOM"):
         madvise()(first_byte.address, size, mmap.MADV_RANDOM)
     return pa.foreign_buffer(first_byte.address, size, base=first_byte)
+
+
+def mappings_made() -> int:
+    """Return how many files this thread has mapped so far."""
+    return getattr(_this_thread, "mappings", 0)
+
+
+def system_limit() -> int:
+    """Return how many mappings a process may hold."""
+    try:
+        return int(Path("/proc/sys/vm/max_map_count").read_text())
+    except OSError:
+        return _DEFAULT_LIMIT
 
 
 @cache
