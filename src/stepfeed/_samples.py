@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepfeed._types import Ints
 
@@ -59,9 +60,23 @@ class Samples(Sequence[SampleId]):
 
     def by_source(self) -> Iterator[tuple[int, Ints]]:
         """Yield each source that is present, with the positions of its samples."""
-        sources = np.ascontiguousarray(self.sources)
-        for source in np.flatnonzero(np.bincount(sources)).tolist():
-            yield source, np.flatnonzero(sources == source)
+        keys = self.sources.astype(np.min_scalar_type(len(self.names)))  # small keys sort faster
+        order, counts, end = keys.argsort(kind="stable"), np.bincount(keys), 0
+        present = counts.nonzero()[0]
+        for source, count in zip(present.tolist(), counts[present].tolist(), strict=True):
+            yield source, order[end : (end := end + count)]
+
+    def partition(self, chosen: NDArray[np.bool_]) -> tuple[Ints | slice, list[tuple[int, Ints]]]:
+        """Return the positions of the chosen sources' samples, and `by_source` for the others."""
+        if chosen.all():
+            return slice(None), []
+        others = [(source, own) for source, own in self.by_source() if not chosen[source]]
+        return chosen[self.sources].nonzero()[0], others
+
+    def spans(self) -> tuple[Ints, Ints, Ints, Ints]:
+        """Return the sources, rows, starts and stops, each contiguous."""
+        columns = self.table.T[:EPOCH].copy()
+        return columns[SOURCE], columns[ROW], columns[START], columns[STOP]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -75,12 +90,12 @@ class Samples(Sequence[SampleId]):
             return Samples(self.names, self.table.take(index, axis=0))
         if isinstance(index, slice | list | np.ndarray):
             return Samples(self.names, self.table[index])
-        source, *place = self.table[index].tolist()
-        return SampleId(self.names[source], *place)
+        source, *fields = self.table[index].tolist()
+        return SampleId(self.names[source], *fields)
 
     def __iter__(self) -> Iterator[SampleId]:
-        for source, *place in self.table.tolist():
-            yield SampleId(self.names[source], *place)
+        for source, *fields in self.table.tolist():
+            yield SampleId(self.names[source], *fields)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -1,14 +1,18 @@
 import pickle
+from functools import partial
 from mmap import PAGESIZE
+from unittest import mock
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepfeed.errors import DataError
+import stepfeed as sf
+from stepfeed.errors import DataError, StoreError
 from stepfeed.storage.read_ahead import page_runs
-from stepfeed.stores.tokens import TokenShard, TokenStore
+from stepfeed.stores import gather, token_reader
+from stepfeed.stores.tokens import TokenShard, TokenStore, joint_reader
 
 TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8"]
 
@@ -17,8 +21,10 @@ TYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "i8"]
 def shards(draw):
     """A shard, and its rows as plain (tokens, labels) lists."""
     dtype = np.dtype(draw(st.sampled_from(TYPES)))
-    token = st.integers(0, int(np.iinfo(dtype).max)) | st.just(int(np.iinfo(dtype).max))
-    rows = draw(st.lists(st.lists(token, max_size=20), max_size=5))
+    token = st.integers(max(np.iinfo(dtype).min, -99), int(np.iinfo(dtype).max)) | st.just(
+        int(np.iinfo(dtype).max)
+    )
+    rows = draw(st.lists(st.lists(token, max_size=40), max_size=5))
     labels = rows
     if has_labels := draw(st.booleans()):
         labels = [[draw(st.sampled_from([-100, 7])) for _ in row] for row in rows]
@@ -69,12 +75,95 @@ def test_only_the_shards_that_are_needed_are_opened():
     assert opened == [3, 999]
 
 
-def test_shards_are_closed_when_too_many_are_open():
-    store = store_over(*(TokenShard(np.array([k]), np.array([0, 1])) for k in range(10)))
-    store.most_open_shards = 3
-    for row in [*range(10), *range(10)]:
-        assert store.read(np.array([row]))[0]["input_ids"].tolist() == [row]
-        assert len(store._open.shards) <= 4
+@given(st.lists(st.lists(shards(), max_size=3), min_size=1, max_size=4), st.sampled_from([2, 99]))
+def test_a_joint_reader_agrees_with_plain_lists(made, at_once):
+    stores = [store_over(*(shard for shard, _ in own)) for own in made]
+    oracle = [
+        (number + 1, row, *sample)
+        for number, own in enumerate(made)
+        for row, sample in enumerate(sample for _, samples in own for sample in samples)
+    ][::-1]
+    numbers, rows, stops = np.array([(n, r, len(t)) for n, r, t, _ in oracle], int).reshape(-1, 3).T
+    spans = numbers.copy(), rows.copy(), np.zeros_like(stops), stops.copy()
+    ids, labels = np.full((2, stops.sum()), -1)
+    with mock.patch.object(token_reader, "_SHARDS_AT_ONCE", at_once):
+        reader = joint_reader([None, *stores])
+        for _ in range(2):  # the second time, it knows which stores have no labels
+            assert reader.targets(*spans).tolist() == [
+                sum(label != -100 for label in own[1:]) for *_, own in oracle
+            ]
+        reader.copy_tokens(*spans, stops.cumsum() - stops, ids, labels)
+    assert ids.tolist() == [token for *_, tokens, _ in oracle for token in tokens]
+    assert labels.tolist() == [label for *_, own in oracle for label in own]
+
+
+def test_a_step_reads_all_its_token_stores_in_one_call(monkeypatch):
+    def store(number):
+        return store_over(TokenShard(np.full(3, number), np.array([0, 3])))
+
+    sources = {f"{k:03}": store(k) for k in range(200)}
+    feed = sf.Feed(sf.Recipe(sources=sources, samples_per_step=200), sf.Layout(600, packed=True))
+    monkeypatch.setattr(gather, "copy_rows", copy_rows := mock.Mock(wraps=gather.copy_rows))
+    [step] = feed
+    [batch] = step.batches
+    assert batch.data["input_ids"].tolist() == [batch.samples.sources.repeat(3).tolist()]
+    assert (step.targets, copy_rows.call_count) == (400, 1)
+
+
+def test_token_stores_share_a_step_with_other_stores_that_copy():
+    class Sevens:
+        fingerprint, sizes = "", np.array([2, 2])
+
+        def __len__(self):
+            return 2
+
+        def read(self, rows):
+            raise AssertionError
+
+        def targets(self, rows, starts, stops):
+            return stops - starts - 1
+
+        def copy_tokens(self, rows, starts, stops, offsets, ids, labels):
+            ids[offsets] = ids[offsets + 1] = labels[offsets + 1] = 7
+
+    sources = {"a": Sevens(), "b": store_over(TokenShard(np.arange(4), np.array([0, 2, 4])))}
+    recipe = sf.Recipe(sources=sources, samples_per_step=4, shuffle=False)
+    [step] = sf.Feed(recipe, sf.Layout(8, packed=True))
+    assert step.batches[0].data["input_ids"].tolist() == [[7, 7, 0, 1, 7, 7, 2, 3]]
+    assert step.targets == 4
+
+
+def checked_store(count, check):
+    tokens, offsets = np.array([1, 2]), np.array([0, 2])
+    return store_over(*(TokenShard(tokens, offsets, check=partial(check, k)) for k in range(count)))
+
+
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_changed_file_among_a_few_is_caught_at_the_next_step(collate):
+    changed = set()
+
+    def check(number):
+        if number in changed:
+            raise StoreError("it changed")
+
+    recipe = sf.Recipe(sources={"a": checked_store(2, check)}, samples_per_step=2, steps=9)
+    feed = sf.Feed(recipe, collate=collate)
+    next(iter(feed))
+    changed.add(1)
+    for _ in range(2):
+        with pytest.raises(sf.StepfeedError, match="it changed"):
+            next(iter(feed))
+
+
+def test_many_files_are_checked_a_few_at_a_time_in_rotation():
+    checked = []
+    store, rows = checked_store(100, checked.append), np.arange(100)
+    for _ in range(2):
+        for reads in range(1, 14):
+            store.read_spans(rows, rows * 0, rows * 0 + 2)
+            assert len(checked) <= 8 * reads
+        assert sorted(checked) == rows.tolist()
+        checked.clear()
 
 
 def test_a_pickled_store_does_not_use_the_addresses_of_its_original():

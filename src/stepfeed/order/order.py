@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import cached_property
 from threading import Event
 
 import numpy as np
@@ -18,6 +19,8 @@ from stepfeed.order.windows import NotReadyError, Slider, WindowView
 from stepfeed.recipe.model import Recipe
 from stepfeed.sampling.credits import Credits
 from stepfeed.sources.source import open_sources
+from stepfeed.stores.token_reader import TokenReader
+from stepfeed.stores.tokens import joint_reader
 
 _REPLAYED_AT_ONCE = 2**14  # samples; more would leave the processor's cache
 
@@ -125,10 +128,15 @@ class Order:
 
     def targets(self, samples: Samples) -> Ints:
         targets = np.empty(len(samples), np.int64)
-        for source, where in samples.by_source():
-            _, rows, starts, stops, _ = samples.table.take(where, axis=0).T.copy()
-            targets[where] = self.sources[source].targets(rows, starts, stops)
+        joint, others = samples.partition(self._token_reader.has_store)
+        targets[joint] = self._token_reader.targets(*samples[joint].spans())
+        for source, own in others:
+            targets[own] = self.sources[source].targets(*samples[own].spans()[1:])
         return targets
+
+    @cached_property
+    def _token_reader(self) -> TokenReader:
+        return joint_reader([source.dataset.token_store for source in self.sources])
 
     def _explain_end(self, cursor: Cursor) -> None:
         weights = self.steering.at(cursor.step, cursor.tokens)[0]

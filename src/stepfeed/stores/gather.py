@@ -1,168 +1,225 @@
-"""Kernels that find and copy rows of tokens across many shards.
+"""Kernels that find and copy rows of tokens across the shards of many stores.
 
-Shards are given by address, in a table, so that one compiled signature serves any number of
-them and any integer type. Every row is checked against its shard's bounds before it is read.
+Stores and shards are given by address, so that one compiled signature serves any number of them
+and any integer type. Every row is checked against its shard's bounds before it is read.
 """
 
 import numpy as np
 
-from stepfeed._jit import kernel
+from stepfeed._jit import kernel, kernel_helper
 from stepfeed._types import IGNORED, Ints
-from stepfeed.stores.intrinsics import load, prefetch, store
+from stepfeed.stores.intrinsics import BLOCK, load, prefetch, select, store, widen_block
 
-# The table has a row for each shard. An array takes two columns, its address and then its type;
-# address 0 means that the shard has no such array.
-READY, TOKEN_COUNT, OFFSET_SHIFT = 0, 1, 2
-TOKENS, OFFSETS, LENGTHS, LABELS, TARGETS = 3, 5, 7, 9, 11
-TABLE_WIDTH = 13
+Address = np.int64
+
+# Columns of `stores`. The first two are addresses of arrays: each shard's first row, and then the
+# end; and the address of each shard's header, or 0 while it is not open.
+FIRST_ROWS, HEADERS, SHARD_COUNT = range(3)
+# Fields of a shard's header. An array takes two, its address (0 if absent) and then its type.
+ROW_COUNT, TOKEN_COUNT, OFFSET_SHIFT, CHECKED_IN = range(4)
+TOKENS, OFFSETS, LENGTHS, LABELS, TARGETS = 4, 6, 8, 10, 12
+HEADER_SIZE = 14
 # A type is its size in bytes, negative when it is signed.
 UINT8, UINT16, UINT32, INT8, INT16, INT32 = 1, 2, 4, -1, -2, -4
-# A place says where a row is.
-SHARD, BEGIN, LENGTH = 0, 1, 2
+# Columns of `locations`, which say where each row is. ROW counts from the start of its shard.
+STORE, SHARD, ROW, HEADER, BEGIN, LENGTH = range(6)
+LOCATION_SIZE = 6
 
-_LOOK_AHEAD = 8  # rows; a shuffled row is a cache miss, and this many can be under way at once
-
-
-@kernel
-def _load_count(address: int, kind: int, index: int) -> int:
-    value: int = load(address, index, np.int32) if kind == INT32 else load(address, index, np.int64)
-    return value
+# A shuffled row is a cache miss, so rows are prefetched in groups of this many. Prefetching between
+# the copies instead takes half as long again.
+_GROUP = 64
 
 
-@kernel
-def _widen(source: int, kind: int, first: int, count: int, out: np.int64) -> None:
-    """Copy `count` integers from `source[first]` on, to int64 at the address `out`."""
+@kernel_helper
+def _field(address: int, index: int) -> int:
+    return load(address, index, np.int64)  # type: ignore[no-any-return]
+
+
+@kernel_helper
+def _count(header: int, array: int, index: int) -> int:
+    """Return an item of one of a shard's arrays of int32 or int64."""
+    address, is_narrow = _field(header, array), _field(header, array + 1) == INT32
+    return load(address, index, np.int32) if is_narrow else _field(address, index)
+
+
+@kernel_helper
+def _address(header: int, array: int, index: int) -> int:
+    return _field(header, array) + abs(_field(header, array + 1)) * index
+
+
+@kernel_helper
+def _widen_as(dtype: type, source: int, count: int, out: Address, twin: Address) -> None:
+    if count < BLOCK:
+        for index in range(count):
+            store(out, index, load(source, index, dtype))
+            store(twin, index, load(source, index, dtype))
+        return
+    # The last block overlaps the one before it: a scalar tail would be most of a short row's time.
+    for block in range((count + BLOCK - 1) // BLOCK):
+        index = min(block * BLOCK, count - BLOCK)
+        widen_block(source, index, dtype, out + 8 * index)
+        widen_block(source, index, dtype, twin + 8 * index)
+
+
+@kernel_helper
+def _widen(header: int, array: int, first: int, count: int, out: Address, twin: Address) -> None:
+    """Copy `count` items of a shard's array, from `first` on, to int64 at both addresses."""
+    source, kind = _address(header, array, first), _field(header, array + 1)
     if kind == UINT16:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.uint16))
+        _widen_as(np.uint16, source, count, out, twin)
     elif kind == INT32:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.int32))
+        _widen_as(np.int32, source, count, out, twin)
     elif kind == UINT8:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.uint8))
+        _widen_as(np.uint8, source, count, out, twin)
     elif kind == UINT32:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.uint32))
+        _widen_as(np.uint32, source, count, out, twin)
     elif kind == INT16:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.int16))
+        _widen_as(np.int16, source, count, out, twin)
     elif kind == INT8:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.int8))
+        _widen_as(np.int8, source, count, out, twin)
     else:
-        for index in range(count):
-            store(out, index, load(source, first + index, np.int64))
+        _widen_as(np.int64, source, count, out, twin)
 
 
 @kernel
-def find_shards(first_rows: Ints, table: Ints, rows: Ints, places: Ints) -> int:
-    """Fill in each row's shard, or -1 if there is no such row. Return how many are not ready."""
-    waiting = 0
+def find_shards(stores: Ints, numbers: Ints, rows: Ints, locations: Ints) -> int:
+    """Fill in each location up to its header. Return how many have none.
+
+    `numbers` say which store each row is of. A row that does not exist gets the shard -1.
+    """
+    missing = 0
     for position in range(len(rows)):
-        row, shard, span = rows[position], 0, len(table)
+        number, row, shard = numbers[position], rows[position], 0
+        first_rows, span = stores[number, FIRST_ROWS], stores[number, SHARD_COUNT]
+        exists = 0 <= row < _field(first_rows, span)
         while span > 1:  # a binary search with no branch to mispredict
             half = span >> 1
-            shard += half * (first_rows[shard + half] <= row)
+            shard = select(_field(first_rows, shard + half) <= row, shard + half, shard)
             span -= half
-        exists = 0 <= row < first_rows[-1]
-        places[position, SHARD] = shard if exists else -1
-        waiting += not (exists and table[shard, READY])
-    return waiting
+        header = _field(stores[number, HEADERS], shard) if exists else 0
+        locations[position, STORE] = number
+        locations[position, SHARD] = shard if exists else -1
+        locations[position, ROW] = row - _field(first_rows, shard)
+        locations[position, HEADER] = header
+        missing += header == 0
+    return missing
 
 
 @kernel
-def locate_rows(first_rows: Ints, table: Ints, rows: Ints, places: Ints) -> int:
-    """Fill in the rest of each place. Return the position of a damaged row, or else the end."""
-    for position in range(len(rows)):
-        ahead = min(position + _LOOK_AHEAD, len(rows) - 1)
-        shard = places[ahead, SHARD]
-        for column in (OFFSETS, LENGTHS):
-            size = abs(table[shard, column + 1])
-            prefetch(table[shard, column] + size * (rows[ahead] - first_rows[shard]))
+def pick_unchecked(locations: Ints, sweep: int, picks: Ints) -> int:
+    """Pick a position in each shard last checked before this sweep, until `picks` is full."""
+    count = 0
+    for position in range(len(locations)):
+        header = locations[position, HEADER]
+        if count < len(picks) and _field(header, CHECKED_IN) < sweep:
+            store(header, CHECKED_IN, sweep)
+            picks[count] = position
+            count += 1
+    return count
 
-        shard = places[position, SHARD]
-        row = rows[position] - first_rows[shard]
-        offsets, kind = table[shard, OFFSETS], table[shard, OFFSETS + 1]
-        begin = _load_count(offsets, kind, row)
-        if table[shard, LENGTHS]:  # offsets count bytes, and must agree with the lengths
-            length = _load_count(table[shard, LENGTHS], table[shard, LENGTHS + 1], row)
-            shift = table[shard, OFFSET_SHIFT]
-            is_last = rows[position] + 1 == first_rows[shard + 1]
-            if not is_last and _load_count(offsets, kind, row + 1) - begin != length << shift:
+
+@kernel
+def locate_rows(locations: Ints) -> int:
+    """Fill in the rest of each location. Return the position of a damaged row, or else the end."""
+    for position in range(len(locations)):
+        if position % _GROUP == 0:
+            for ahead in range(position, min(position + _GROUP, len(locations))):
+                for array in (OFFSETS, LENGTHS):
+                    if _field(locations[ahead, HEADER], array):
+                        prefetch(_address(locations[ahead, HEADER], array, locations[ahead, ROW]))
+
+        header, row = locations[position, HEADER], locations[position, ROW]
+        begin = _count(header, OFFSETS, row)
+        if _field(header, LENGTHS):  # offsets count bytes, and must agree with the lengths
+            length, shift = _count(header, LENGTHS, row), _field(header, OFFSET_SHIFT)
+            is_last = row + 1 == _field(header, ROW_COUNT)
+            if not is_last and _count(header, OFFSETS, row + 1) - begin != length << shift:
                 return position
             begin >>= shift
         else:
-            length = _load_count(offsets, kind, row + 1) - begin
-        if begin < 0 or not 0 <= length <= table[shard, TOKEN_COUNT] - begin:
+            length = _count(header, OFFSETS, row + 1) - begin
+        if begin < 0 or not 0 <= length <= _field(header, TOKEN_COUNT) - begin:
             return position
-        places[position, BEGIN] = begin
-        places[position, LENGTH] = length
-    return len(rows)
+        locations[position, BEGIN] = begin
+        locations[position, LENGTH] = length
+    return len(locations)
 
 
 @kernel
 def copy_rows(
-    table: Ints, places: Ints, starts: Ints, stops: Ints, offsets: Ints, ids: Ints, labels: Ints
+    locations: Ints, starts: Ints, stops: Ints, offsets: Ints, ids: Ints, labels: Ints
 ) -> int:
-    """Copy [start, stop) of each place to its offset. Stops at a span that does not fit."""
+    """Copy [start, stop) of each row to its offset. Stops at a span that does not fit."""
     room = min(len(ids), len(labels))
     ids_address, labels_address = np.int64(ids.ctypes.data), np.int64(labels.ctypes.data)
-    for position in range(len(places)):
-        ahead = min(position + _LOOK_AHEAD, len(places) - 1)
-        shard, first = places[ahead, SHARD], places[ahead, BEGIN] + starts[ahead]
-        for line in (0, 64, 128):
-            prefetch(table[shard, TOKENS] + abs(table[shard, TOKENS + 1]) * first + line)
+    for position in range(len(locations)):
+        if position % _GROUP == 0:
+            for ahead in range(position, min(position + _GROUP, len(locations))):
+                header, first = locations[ahead, HEADER], locations[ahead, BEGIN] + starts[ahead]
+                for array in (TOKENS, LABELS):
+                    if _field(header, array):
+                        for line in (0, 64, 128):
+                            prefetch(_address(header, array, first) + line)
 
         start, stop, offset = starts[position], stops[position], offsets[position]
         count = stop - start
-        if not (0 <= start <= stop <= places[position, LENGTH] and 0 <= offset <= room - count):
+        if not (0 <= start <= stop <= locations[position, LENGTH] and 0 <= offset <= room - count):
             return position
-        shard, first = places[position, SHARD], places[position, BEGIN] + start
-        column = LABELS if table[shard, LABELS] else TOKENS
-        for source, out in ((TOKENS, ids_address), (column, labels_address)):
-            _widen(table[shard, source], table[shard, source + 1], first, count, out + 8 * offset)
-    return len(places)
+        header, first = locations[position, HEADER], locations[position, BEGIN] + start
+        to_ids, to_labels = ids_address + 8 * offset, labels_address + 8 * offset
+        _widen(header, TOKENS, first, count, to_ids, to_labels)
+        if _field(header, LABELS):
+            _widen(header, LABELS, first, count, to_labels, to_labels)
+    return len(locations)
 
 
 @kernel
-def count_labels(
-    first_rows: Ints, table: Ints, rows: Ints, places: Ints, starts: Ints, stops: Ints
-) -> Ints:
-    """Return the loss terms of [start, stop) of each place: its labels after the first."""
-    counts = np.empty_like(rows)
-    for position in range(len(places)):
-        shard, length = places[position, SHARD], places[position, LENGTH]
+def count_labels(locations: Ints, starts: Ints, stops: Ints) -> Ints:
+    """Return the loss terms of [start, stop) of rows that have labels: those after the first."""
+    counts = np.empty_like(starts)
+    for position in range(len(locations)):
+        header, length = locations[position, HEADER], locations[position, LENGTH]
         start, stop = max(starts[position], 0), min(stops[position], length)
-        count = max(stop - start - 1, 0)
-        if table[shard, TARGETS] and stop - start == length:
-            row = rows[position] - first_rows[shard]
-            count = _load_count(table[shard, TARGETS], table[shard, TARGETS + 1], row)
-        elif table[shard, LABELS]:
+        if _field(header, TARGETS) and stop - start == length:
+            count = _count(header, TARGETS, locations[position, ROW])
+        else:
+            count = max(stop - start - 1, 0)
             labels = np.empty(count, np.int64)
-            first, out = places[position, BEGIN] + start + 1, np.int64(labels.ctypes.data)
-            _widen(table[shard, LABELS], table[shard, LABELS + 1], first, count, out)
+            first, out = locations[position, BEGIN] + start + 1, np.int64(labels.ctypes.data)
+            _widen(header, LABELS, first, count, out, out)
             for label in labels:
                 count -= label == IGNORED
         counts[position] = count
     return counts
 
 
-def index_spans(first_rows: Ints, table: Ints, rows: Ints, places: Ints) -> tuple[Ints, Ints]:
+@kernel
+def read_field(locations: Ints, field: int, values: Ints) -> None:
+    """Read one field of each location's header."""
+    for position in range(len(locations)):
+        values[position] = _field(locations[position, HEADER], field)
+
+
+def fields(locations: Ints, *names: int) -> Ints:
+    """Return some fields of each location's header, a row for each field."""
+    values = np.empty((len(names), len(locations)), np.int64)
+    for index, name in enumerate(names):
+        read_field(locations, name, values[index])
+    return values
+
+
+def index_spans(locations: Ints) -> tuple[Ints, Ints]:
     """Return the addresses and sizes of what `locate_rows` will read."""
-    shards = places[:, SHARD]
-    return _spans(table, shards, (OFFSETS, LENGTHS), rows - first_rows[shards], 2)
+    return _spans(locations, (OFFSETS, LENGTHS), locations[:, ROW], 2)
 
 
-def token_spans(table: Ints, places: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+def token_spans(locations: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """Return the addresses and sizes of what `copy_rows` will read."""
-    firsts = places[:, BEGIN] + starts
-    return _spans(table, places[:, SHARD], (TOKENS, LABELS), firsts, stops - starts)
+    return _spans(locations, (TOKENS, LABELS), locations[:, BEGIN] + starts, stops - starts)
 
 
 def _spans(
-    table: Ints, shards: Ints, columns: tuple[int, int], firsts: Ints, counts: Ints | int
+    locations: Ints, arrays: tuple[int, int], firsts: Ints, counts: Ints | int
 ) -> tuple[Ints, Ints]:
-    arrays = np.array(columns)[:, None]
-    item_sizes = np.abs(table[shards, arrays + 1])
-    return (table[shards, arrays] + item_sizes * firsts).ravel(), (item_sizes * counts).ravel()
+    item_sizes: Ints = np.abs(fields(locations, *(array + 1 for array in arrays)))
+    return (fields(locations, *arrays) + item_sizes * firsts).ravel(), (item_sizes * counts).ravel()

@@ -2,6 +2,9 @@
 
 - `load(address, index, dtype)` is `array[index]` as an int64, aligned or not.
 - `store(address, index, value)` is `array[index] = value`, in an array of int64.
+- `widen_block(address, index, dtype, out)` copies `array[index : index + BLOCK]` to the int64 at
+  the address `out`, in vector instructions.
+- `select(condition, a, b)` is `a if condition else b`, which LLVM must not turn into a branch.
 - `prefetch(address)` asks the processor for a cache line, and is harmless at any address.
 """
 
@@ -11,6 +14,8 @@ from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+BLOCK = 8
 
 
 def _item(context: Any, builder: Any, address: Any, index: Any, kind: Any) -> Any:
@@ -34,6 +39,28 @@ def _store(typing_context: Any, address: Any, index: Any, value: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _widen_block(typing_context: Any, address: Any, index: Any, dtype: Any, out: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        item = _item(context, builder, arguments[0], arguments[1], dtype.dtype)
+        narrow = ir.VectorType(context.get_value_type(dtype.dtype), BLOCK)
+        wide = ir.VectorType(ir.IntType(64), BLOCK)
+        block = builder.load(builder.bitcast(item, narrow.as_pointer()), align=1)
+        if narrow != wide:
+            block = (builder.sext if dtype.dtype.signed else builder.zext)(block, wide)
+        builder.store(block, builder.inttoptr(arguments[3], wide.as_pointer()), align=8)
+
+    return types.void(types.int64, types.int64, dtype, types.int64), generate
+
+
+def _select(typing_context: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = builder.select(*arguments)
+        value.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return value
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
 def _prefetch(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, flag = cgutils.voidptr_t, ir.IntType(32)
@@ -48,4 +75,6 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
+widen_block: Any = intrinsic(_widen_block)
+select: Any = intrinsic(_select)
 prefetch: Any = intrinsic(_prefetch)
