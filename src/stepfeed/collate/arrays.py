@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepfeed._jit import kernel
+from stepfeed._jit import kernel, kernel_helper
 from stepfeed._types import IGNORED, Ints
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate import buffer_pool
@@ -29,37 +29,40 @@ class TokenArrays:
             [(len(micro.lengths), micro.rows, micro.width) for micro in micro_batches], np.int64
         )
         self._lengths = np.concatenate([micro.lengths for micro in micro_batches], dtype=np.int64)
-        self.offsets, size = _place(self._shapes, self._lengths, self._packed, self._round_to)
-        self.ids, self.labels, self._marks = buffer_pool.empty(3 * size).reshape(3, size)
+        self.offsets, size = _offsets(self._shapes, self._lengths, self._packed, self._round_to)
+        self._arrays = buffer_pool.empty(3 * size).reshape(3, size)
+        self.ids, self.labels = self._arrays[0], self._arrays[1]
 
     def finish(self) -> list[dict[str, Any]]:
         """Add padding, and masks or positions, and return each micro-batch's data."""
-        ids, labels, marks = self.ids, self.labels, self._marks
-        _pad(self.offsets, self._lengths, ids, labels)
-        if not self._packed:
-            _mark_tokens(self.offsets, self._lengths, marks)
-        batches, begin, first = [], 0, 0
-        for count, rows, width in self._shapes.tolist():
-            span = slice(begin, begin + rows * width)
-            data: dict[str, Any] = {
-                "input_ids": ids[span].reshape(rows, width),
-                "labels": labels[span].reshape(rows, width),
-            }
-            if self._packed:
-                lengths = self._lengths[first : first + count]
-                boundaries, longest = _mark_segments(lengths, self._round_to, marks[span])
-                data["position_ids"] = marks[span].reshape(rows, width)
-                data["cu_seq_lens_q"], data["cu_seq_lens_k"] = boundaries, boundaries.copy()
-                data["max_length_q"] = data["max_length_k"] = longest
-            else:
-                data["attention_mask"] = marks[span].reshape(rows, width)
-            batches.append(data)
-            begin, first = span.stop, first + count
+        _pad(self.offsets, self._lengths, self.ids, self.labels)
+        third = "position_ids" if self._packed else "attention_mask"
+        batches, begin = [], 0
+        for _, rows, width in self._shapes.tolist():
+            arrays = self._arrays[:, begin : (begin := begin + rows * width)].reshape(3, rows, -1)
+            batches.append({"input_ids": arrays[0], "labels": arrays[1], third: arrays[2]})
+        if self._packed:
+            self._add_segments(batches)
+        else:
+            _mark_tokens(self.offsets, self._lengths, self._arrays[2])
         return batches
+
+    def _add_segments(self, batches: list[dict[str, Any]]) -> None:
+        segments = np.empty((len(batches), 2), np.int64)
+        _count_segments(self._shapes, self._lengths, self._round_to, segments)
+        queries = np.empty(segments[-1, 0], np.int32)
+        _mark_segments(
+            self._shapes, self._lengths, self._round_to, segments, queries, self._arrays[2]
+        )
+        keys, begin = queries.copy(), 0
+        for data, (end, longest) in zip(batches, segments.tolist(), strict=True):
+            data["cu_seq_lens_q"], data["cu_seq_lens_k"] = queries[begin:end], keys[begin:end]
+            data["max_length_q"] = data["max_length_k"] = longest
+            begin = end
 
 
 @kernel
-def _place(shapes: Ints, lengths: Ints, packed: bool, round_to: int) -> tuple[Ints, int]:
+def _offsets(shapes: Ints, lengths: Ints, packed: bool, round_to: int) -> tuple[Ints, int]:
     """Return where each member starts, and the room that all the micro-batches take."""
     offsets = np.empty_like(lengths)
     begin = member = 0
@@ -68,7 +71,7 @@ def _place(shapes: Ints, lengths: Ints, packed: bool, round_to: int) -> tuple[In
         offset = begin
         for _ in range(count):
             offsets[member] = offset
-            offset += -(-lengths[member] // round_to) * round_to if packed else width
+            offset += _round_up(lengths[member], round_to) if packed else width
             member += 1
         begin += rows * width
     return offsets, begin
@@ -98,23 +101,47 @@ def _mark_tokens(offsets: Ints, lengths: Ints, mask: Ints) -> None:
 
 
 @kernel
-def _mark_segments(lengths: Ints, round_to: int, positions: Ints) -> tuple[NDArray[np.int32], int]:
-    """Number the tokens of each segment; return the segments' boundaries and the longest.
+def _count_segments(shapes: Ints, lengths: Ints, round_to: int, segments: Ints) -> None:
+    """For each packed row, write where its boundaries end among all, and its longest segment.
 
     A segment is a sample with the padding that aligns it. Padding at the row's end makes segments
     no longer than the longest of those, since the model may know no later position.
     """
-    width, count, used, longest = len(positions), len(lengths), 0, 1
-    for length in lengths:
-        room = -(-length // round_to) * round_to
-        used, longest = used + room, max(longest, room)
-    boundaries = np.empty(count + 1 - (used - width) // longest, np.int32)
-    boundaries[0] = begin = 0
-    for segment in range(len(boundaries) - 1):
-        room = -(-lengths[segment] // round_to) * round_to if segment < count else longest
-        numbers = positions[begin : begin + room]
-        for index in range(len(numbers)):
-            numbers[index] = index
-        begin += len(numbers)
-        boundaries[segment + 1] = begin
-    return boundaries, longest
+    member = end = 0
+    for micro in range(len(shapes)):
+        count, width, used, longest = shapes[micro, 0], shapes[micro, 2], 0, 1
+        for _ in range(count):
+            room = _round_up(lengths[member], round_to)
+            used, longest, member = used + room, max(longest, room), member + 1
+        end += count + 1 - (used - width) // longest
+        segments[micro, 0], segments[micro, 1] = end, longest
+
+
+@kernel
+def _mark_segments(
+    shapes: Ints,
+    lengths: Ints,
+    round_to: int,
+    segments: Ints,
+    boundaries: NDArray[np.int32],
+    positions: Ints,
+) -> None:
+    """Write the boundaries of each row's segments, and number the tokens of each segment."""
+    member = first = done = 0
+    for micro in range(len(shapes)):
+        count, width, longest = shapes[micro, 0], shapes[micro, 2], segments[micro, 1]
+        boundaries[first] = used = 0
+        for segment in range(segments[micro, 0] - first - 1):
+            room = _round_up(lengths[member + segment], round_to) if segment < count else longest
+            room = min(room, width - used)
+            # Whole blocks spare the loop a scalar tail; the next segment overwrites the excess.
+            for index in range(min(_round_up(room, 16), len(positions) - done - used)):
+                positions[np.uint64(done + used + index)] = index
+            used += room
+            boundaries[first + segment + 1] = used
+        member, first, done = member + count, segments[micro, 0], done + width
+
+
+@kernel_helper
+def _round_up(length: int, round_to: int) -> int:
+    return length if round_to == 1 else -(-length // round_to) * round_to  # division is slow

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from stepfeed._digest import digest
-from stepfeed._types import Ints
+from stepfeed._samples import Samples
+from stepfeed._types import Floats, Ints
 from stepfeed.batching.layout import Layout
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.batching.plan import Plan, plan_step
@@ -49,7 +50,7 @@ def check_layout(order: Order, layout: Layout) -> None:
 
 
 def lay_out(order: Order, step_range: StepRange, layout: Layout, dp_size: int) -> Plan:
-    """Plan a cut of one step."""
+    """Plan a range of one step."""
     sizes = step_range.samples.sizes
     if sizes.max() > layout.longest:  # only a growing store's rows can come unannounced
         source, row, start, stop, _ = step_range.samples.table[sizes.argmax()].tolist()
@@ -79,21 +80,9 @@ class StepBuilder:
         targets = self._targets(planned)
         weights = loss_weights(targets, recipe.loss_per)
         scale = float(weights[0]) if recipe.loss_per == "token" else None
-        batches = [
-            Batch(
-                data=each,
-                samples=samples[micro.indices],
-                weights=weights[micro.indices],
-                scale=0.0 if micro.filler else scale,
-                filler=micro.filler,
-                last=micro.last,
-            )
-            for micro, each in zip(planned.micro_batches, data, strict=True)
-        ]
-        lr, total = (
-            rate_at(self._lr, step_range.before.step, step_range.before.tokens),
-            int(targets.sum()),
-        )
+        batches = _batches(planned.micro_batches, data, samples, weights, scale)
+        lr = rate_at(self._lr, step_range.before.step, step_range.before.tokens)
+        total = int(targets.sum())
         return Step(
             index=step_range.before.step,
             lr=lr,
@@ -117,6 +106,25 @@ class StepBuilder:
             self._order.targets(own[np.unique(own.sources, return_index=True)[1]])
             self._unseen.difference_update(samples.sources.tolist())
         return self._order.targets(samples)
+
+
+def _batches(
+    micro_batches: list[MicroBatch],
+    data: list[Any],
+    samples: Samples,
+    weights: Floats,
+    scale: float | None,
+) -> list[Batch]:
+    own = np.concatenate([micro.indices for micro in micro_batches])
+    names, table, weights = samples.names, samples[own].table, weights[own]
+    batches, end = [], 0
+    for micro, each in zip(micro_batches, data, strict=True):
+        part = slice(end, end := end + len(micro.indices))
+        filler, held = part.start == end, Samples(names, table[part])
+        batches.append(
+            Batch(each, held, weights[part], 0.0 if filler else scale, filler, micro.last)
+        )
+    return batches
 
 
 def _metrics(step_range: StepRange, plan: Plan, lr: float | None, targets: int) -> dict[str, float]:
