@@ -9,11 +9,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from stepfeed._jit import kernel, kernel_helper
+from stepfeed._jit import kernel
 from stepfeed._random import random_word
 from stepfeed._types import Floats, Ints
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule
-from stepfeed.sampling.heap import pop, push
+from stepfeed.sampling.heap import inlined, pop, push
 from stepfeed.sampling.odds import draw_source
 
 # Columns of `queues`, a row a source. Its samples are rows [HEAD, TAIL) of `pending`. While BLIND,
@@ -185,7 +185,7 @@ def _draw_sampled(
     return pause, source
 
 
-@kernel_helper
+@inlined
 def _pop_soonest(early: Ints, count: int, deadlines: Ints) -> tuple[int, int]:
     """Of the sources that will be due first, remove the one with the first deadline."""
     best = 0
@@ -197,14 +197,14 @@ def _pop_soonest(early: Ints, count: int, deadlines: Ints) -> tuple[int, int]:
     return pop(early, count)
 
 
-@kernel_helper
+@inlined
 def _next_measure(queues: Ints, pending: Ints, source: int) -> int:
     if queues[source, BLIND] or queues[source, HEAD] == queues[source, TAIL]:
         return 1
     return pending[queues[source, HEAD], PENDING_MEASURE]  # type: ignore[no-any-return]
 
 
-@kernel_helper
+@inlined
 def _take(
     source: int, queues: Ints, pending: Ints, cutter: Ints, picks: Ints, cuts: Ints
 ) -> tuple[Pause, int]:
@@ -240,7 +240,7 @@ def _take(
     return (Pause.DONE if done or cutter[PICKED] == len(picks) else Pause.NONE), measure
 
 
-@kernel_helper
+@inlined
 def _close_step(cutter: Ints, cuts: Ints) -> bool:
     """Close the open step, and return whether it was the last one asked for."""
     cuts[cutter[CUT]] = cutter[DRAWN]

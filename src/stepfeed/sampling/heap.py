@@ -1,10 +1,18 @@
 """A binary min-heap of (time, source) rows, for kernels. Each call returns the new count."""
 
-from stepfeed._jit import kernel_helper
+from numba.extending import register_jitable
+
+from stepfeed._jit import Function
 from stepfeed._types import Ints
 
 
-@kernel_helper
+def inlined(function: Function) -> Function:
+    """Like `kernel_helper`, but always inlined: a call counts a reference to each of its arrays."""
+    register_jitable(forceinline=True)(function)
+    return function
+
+
+@inlined
 def push(heap: Ints, count: int, time: int, source: int) -> int:
     hole = count
     while hole > 0:
@@ -17,7 +25,7 @@ def push(heap: Ints, count: int, time: int, source: int) -> int:
     return count + 1
 
 
-@kernel_helper
+@inlined
 def pop(heap: Ints, count: int) -> tuple[int, int]:
     """Remove the least row. Returns its source, and the new count."""
     least = heap[0, 1]
@@ -34,6 +42,6 @@ def pop(heap: Ints, count: int) -> tuple[int, int]:
     return least, count
 
 
-@kernel_helper
+@inlined
 def _before(time: int, source: int, other_time: int, other_source: int) -> bool:
     return (time < other_time) | ((time == other_time) & (source < other_source))

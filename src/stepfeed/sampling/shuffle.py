@@ -30,7 +30,7 @@ def shuffled(key: int, length: int, position: int, count: int) -> Ints:
 @kernel
 def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Ints) -> None:
     width = (length + height - 1) // height
-    deck = np.empty(_SHUFFLED_WHOLE, np.int64)
+    deck, columns = np.empty(_SHUFFLED_WHOLE, np.int64), np.empty_like(items)
     done = 0
     while done < len(items):
         epoch, first = divmod(position + done, length)
@@ -45,25 +45,30 @@ def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Int
             for i in range(len(part)):
                 part[i] = deck[first + i]
             continue
-        # The first loop has no branch, so that the processor overlaps its turns.
         for i in range(len(part)):
-            part[i] = _feistel(epoch_key, first + i, height, width)
+            part[i] = first + i
+        _feistel(epoch_key, part, columns, height, width)
         for i in range(len(part)):
-            while part[i] >= length:  # the grid's few spare cells lead on to real ones
-                part[i] = _feistel(epoch_key, part[i], height, width)
+            while part[i] >= length:  # cycle walking, out of the grid's few extra cells
+                _feistel(epoch_key, part[i : i + 1], columns, height, width)
 
 
 @kernel_helper
-def _feistel(key: np.uint64, cell: int, height: int, width: int) -> int:
-    """Permute the cells of a grid, by turning its columns and its rows in turn."""
-    row = cell // width
-    column = cell - row * width
-    for turn in range(_DOUBLE_ROUNDS):
-        row += _below(random_word(key, np.uint64(column * 8 + 2 * turn)), height)
-        row -= height if row >= height else 0
-        column += _below(random_word(key, np.uint64(row * 8 + 2 * turn + 1)), width)
-        column -= width if column >= width else 0
-    return row * width + column
+def _feistel(key: np.uint64, cells: Ints, columns: Ints, height: int, width: int) -> None:
+    """A Feistel network on the cells of a grid, in place. `columns` is scratch space.
+
+    Each round is a loop of its own, so that the processor overlaps the work on many cells.
+    """
+    rows = cells
+    for i in range(len(cells)):
+        rows[i], columns[i] = divmod(cells[i], width)
+    for turn in range(2 * _DOUBLE_ROUNDS):
+        moved, fixed, size = (columns, rows, width) if turn % 2 else (rows, columns, height)
+        for i in range(len(cells)):
+            value = moved[i] + _below(random_word(key, np.uint64(fixed[i] * 8 + turn)), size)
+            moved[i] = value - size if value >= size else value
+    for i in range(len(cells)):
+        cells[i] = rows[i] * width + columns[i]
 
 
 @kernel_helper
