@@ -1,6 +1,7 @@
 """Rows -> samples, under `max_length`: a row gives one piece, several, or none.
 
-Pieces are numbered in the order of their rows. Only oversize rows need a table.
+Pieces are numbered in the order of their rows. Only rows that are split or skipped need a table,
+which is mapped from a file when it is large.
 """
 
 from collections.abc import Iterator
@@ -48,8 +49,8 @@ class Pieces:
     rows: range | RowList
     policy: OversizePolicy
     survey: Survey | None = None  # without one, each row is one piece
-    # For each row that is split or skipped: its position in `rows`, its first piece, and the piece
-    # after its last. A made-up row comes first, so that every piece has one at or before it.
+    # For each row that is split or skipped: its position in `rows`, and the piece after its last.
+    # There is a sentinel at each end, so that every piece lies between two entries.
     table: Ints | None = None
 
     def __len__(self) -> int:
@@ -60,11 +61,11 @@ class Pieces:
         limit = self.policy.limit
         positions, starts = pieces, np.zeros(len(pieces), np.int64)
         if self.table is not None and limit is not None:
-            cut_positions, firsts, ends = self.table
-            nearest = firsts.searchsorted(pieces, side="right") - 1
-            past = pieces - ends[nearest] + 1
-            positions = cut_positions[nearest] + np.maximum(past, 0)
-            starts = np.where(past > 0, 0, (pieces - firsts[nearest]) * (limit - 1))
+            listed, ends = self.table.T
+            following = ends.searchsorted(pieces, side="right")
+            if_unsplit = listed[following - 1] + 1 + pieces - ends[following - 1]
+            positions = np.minimum(if_unsplit, listed[following])
+            starts = (if_unsplit - positions) * (limit - 1)
         rows = rows_at(self.rows, positions)
         stops = self.sizes[rows]
         return rows, starts, stops if limit is None else np.minimum(stops, starts + limit)
@@ -88,23 +89,22 @@ def surveyed(
     key: str = "",
 ) -> Pieces:
     """Go through the sizes of `rows`. With a cache, many rows are gone through only once."""
-    if cache is None or len(rows) <= _CACHED_FROM:
-        packed = _survey(sizes, rows, policy)
-    else:
+    saved_as = None
+    if cache is not None and len(rows) > _CACHED_FROM:
         # The probe guards against a store whose fingerprint stays when its sizes change.
         probe = sizes[rows_at(rows, np.arange(_PROBES) * (len(rows) // _PROBES))].tolist()
-        key = digest("pieces", key, len(rows), probe, policy.max_length, policy.oversize)
-        packed = cached_array(cache, key, lambda: [_survey(sizes, rows, policy)])
-    header = len(Survey._fields)
-    table = packed[header:].reshape(3, -1)
-    survey = Survey(*packed[:header].tolist())
-    return Pieces(sizes, rows, policy, survey, table if table.shape[1] > 1 else None)
+        saved_as = digest("piece ends", key, len(rows), probe, policy.max_length, policy.oversize)
+    packed = cached_array(cache, saved_as, lambda: _survey(sizes, rows, policy))
+    end = -len(Survey._fields)
+    table, survey = packed[:end].reshape(-1, 2), Survey(*packed[end:].tolist())
+    return Pieces(sizes, rows, policy, survey, table if len(table) > 2 else None)
 
 
-def _survey(sizes: Column, rows: range | RowList, policy: OversizePolicy) -> Ints:
-    """Return the fields of `Survey`, followed by the rows of the table."""
-    tokens = longest = longest_row = 0
-    long_positions, long_sizes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+def _survey(sizes: Column, rows: range | RowList, policy: OversizePolicy) -> Iterator[Ints]:
+    """Yield the table of `Pieces`, flat and a chunk at a time, and then the fields of `Survey`."""
+    limit = policy.limit
+    extra_pieces = tokens = oversize = dropped = longest = longest_row = 0
+    yield np.array([-1, 0], np.int64)
     for positions in _in_chunks(len(rows), _CHUNK):
         chunk_rows = rows_at(rows, positions)
         chunk = sizes[chunk_rows]
@@ -112,27 +112,25 @@ def _survey(sizes: Column, rows: range | RowList, policy: OversizePolicy) -> Int
         largest = int(chunk.argmax())
         if chunk[largest] > longest:
             longest, longest_row = int(chunk[largest]), int(chunk_rows[largest])
-        if policy.limit is not None and chunk[largest] > policy.limit:
-            over = chunk > policy.limit
-            long_positions.append(positions[over])
-            long_sizes.append(chunk[over])
-
-    positions, lengths = np.concatenate(long_positions), np.concatenate(long_sizes)
-    counts, dropped = np.ones(len(lengths), np.int64), 0
-    if policy.limit is not None:
+        if limit is None or chunk[largest] <= limit:
+            continue
+        over = chunk > limit
+        positions, lengths = positions[over], chunk[over]
+        oversize += len(lengths)
+        if policy.oversize == "truncate":
+            dropped += int((lengths - limit).sum())
+            continue
         if policy.oversize == "split":  # pieces overlap by one token, so that no target is lost
-            counts = -(-(lengths - 1) // (policy.limit - 1))
-            tokens += int((counts - 1).sum())
-        elif policy.oversize == "skip":
-            counts, dropped = counts - 1, int(lengths.sum())
+            extras = (lengths - 2) // (limit - 1)
+            tokens += int(extras.sum())
         else:
-            dropped = int((lengths - policy.limit).sum())
-    pieces = len(rows) + int((counts - 1).sum())
-    survey = Survey(pieces, tokens - dropped, len(lengths), dropped, longest, longest_row)
-
-    positions, counts = positions[counts != 1], counts[counts != 1]
-    ends = positions + 1 + np.cumsum(counts - 1)
-    return np.concatenate([survey, [-1], positions, [-1], ends - counts, [0], ends], dtype=np.int64)
+            extras = np.full(len(lengths), -1)
+            dropped += int(lengths.sum())
+        yield np.column_stack([positions, positions + 1 + extra_pieces + extras.cumsum()]).ravel()
+        extra_pieces += int(extras.sum())
+    pieces = len(rows) + extra_pieces
+    survey = Survey(pieces, tokens - dropped, oversize, dropped, longest, longest_row)
+    yield np.array([len(rows), pieces + 1, *survey], np.int64)
 
 
 def _in_chunks(count: int, size: int) -> Iterator[Ints]:
