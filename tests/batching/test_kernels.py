@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepfeed as sf
-from stepfeed.batching.beam import best_ceilings, cut, weave
-from stepfeed.batching.deal import deal
-from stepfeed.batching.fill import fill_bins
+from stepfeed.batching.beam import beam_search, cut, hill_climb
+from stepfeed.batching.first_fit import first_fit_decreasing
 from stepfeed.batching.items import Items, count_runs
-from stepfeed.batching.level import level
+from stepfeed.batching.local_search import local_search
+from stepfeed.batching.longest_first import longest_first
 from stepfeed.batching.padded import _as_rows
+from stepfeed.batching.rank_order import rank_order
 from stepfeed.batching.runs import cheapest_cuts, compiled_cheapest_cuts
-from stepfeed.batching.seats import seat
 
 BUDGET = 50
 
@@ -38,7 +38,7 @@ def lock_step(sizes, cuts, ranks):
 
 
 @given(falling(), st.integers(1, 8))
-def test_fill_bins_without_retries_is_first_fit(sizes, most):
+def test_first_fit_decreasing_without_retries_is_first_fit(sizes, most):
     bins, expected = [], []
     for size in sizes:
         fits = (n for n, held in enumerate(bins) if sum(held) + size <= BUDGET and len(held) < most)
@@ -46,35 +46,37 @@ def test_fill_bins_without_retries_is_first_fit(sizes, most):
         if expected[-1] == len(bins):
             bins.append([])
         bins[expected[-1]].append(size)
-    assert fill_bins(sizes, np.ones_like(sizes), BUDGET, most, 0).tolist() == expected
+    assert first_fit_decreasing(sizes, np.ones_like(sizes), BUDGET, most, 0).tolist() == expected
 
 
 @given(falling(most=10), st.integers(1, 5))
-def test_fill_bins_with_retries_finds_the_fullest_first_bin(sizes, most):
+def test_first_fit_decreasing_with_retries_finds_the_fullest_first_bin(sizes, most):
     choices = (rest for count in range(most) for rest in itertools.combinations(sizes[1:], count))
     fullest = max(total for rest in choices if (total := sizes[0] + sum(rest)) <= BUDGET)
-    bins = fill_bins(sizes, np.ones_like(sizes), BUDGET, most, 10_000)
+    bins = first_fit_decreasing(sizes, np.ones_like(sizes), BUDGET, most, 10_000)
     assert sizes[bins == 0].sum() == fullest
 
 
 @given(falling(least=1), st.integers(1, 7))
-def test_deal_is_longest_first(sizes, ranks):
+def test_longest_first_against_a_plain_loop(sizes, ranks):
     loads = [0] * ranks
     for size in sizes:
         loads[loads.index(min(loads))] += size
     bins = np.zeros_like(sizes)
     slot = (np.arange(len(sizes)), np.array([0, len(sizes)]))
     problem = (sizes * 1.0, sizes, np.ones_like(sizes), 10**6, 10**6, ranks)
-    assert deal(bins, *slot, np.array([max(loads) - 0.5]), *problem) == 0
+    assert longest_first(bins, *slot, np.array([max(loads) - 0.5]), *problem) == 0
     assert not bins.any()
-    assert deal(bins, *slot, np.array([np.inf]), *problem) == 1
+    assert longest_first(bins, *slot, np.array([np.inf]), *problem) == 1
     assert sorted(np.bincount(bins, sizes, ranks)) == sorted(loads)
 
 
 @given(falling(least=1, most=20), st.integers(2, 5))
-def test_level_stops_only_where_no_move_or_swap_helps(sizes, ranks):
+def test_local_search_stops_only_where_no_move_or_swap_helps(sizes, ranks):
     bins = np.zeros_like(sizes)
-    top = level(bins, 1, sizes * 1.0, sizes, np.ones_like(sizes), 10**6, 10**6, ranks, 0.0, 10**6)
+    top = local_search(
+        bins, 1, sizes * 1.0, sizes, np.ones_like(sizes), 10**6, 10**6, ranks, 0.0, 10**6
+    )
     loads = np.bincount(bins, sizes, ranks)
     assert top == loads.max()
     for other in range(ranks):
@@ -100,40 +102,42 @@ def test_cheapest_cuts_against_every_way_to_cut(sizes):
 
 
 @given(falling(least=1), st.integers(2, 5))
-def test_the_beam_is_near_the_best_ceilings_and_weaving_never_hurts(sizes, ranks):
+def test_the_beam_is_near_the_best_limits_and_hill_climbing_never_hurts(sizes, ranks):
     rows, reach = as_rows(sizes)
     slots = -(-count_runs(reach) // ranks)
     least = {0: 0}  # by the number of items placed
     for _ in range(slots):
         before, least = least, {}
-        for (start, time), ceiling in itertools.product(before.items(), range(1, BUDGET + 1)):
+        for (start, time), limit in itertools.product(before.items(), range(1, BUDGET + 1)):
             for _ in range(ranks):
-                start = min(start + ceiling // sizes[min(start, len(sizes) - 1)], len(sizes))
-            least[start] = min(least.get(start, np.inf), time + ceiling)
+                start = min(start + limit // sizes[min(start, len(sizes) - 1)], len(sizes))
+            least[start] = min(least.get(start, np.inf), time + limit)
 
-    ceilings = best_ceilings(rows, reach, slots, ranks, 0)
-    assert ceilings.sum() == pytest.approx(least[len(sizes)], rel=0.02)
-    cuts = cut(rows, ceilings, ranks, 0)
+    limits = beam_search(rows, reach, slots, ranks, 0)
+    assert limits.sum() == pytest.approx(least[len(sizes)], rel=0.02)
+    cuts = cut(rows, limits, ranks, 0)
     time = lock_step(sizes, cuts, ranks)
     assert cuts[-1] == len(sizes)
-    assert time <= ceilings.sum()
-    limit = ceilings.sum()
-    weave(rows, cuts, ceilings, ranks, np.random.default_rng(0).random(200))
+    assert time <= limits.sum()
+    bound = limits.sum()
+    hill_climb(rows, cuts, limits, ranks, np.random.default_rng(0).random(200))
     assert cuts[-1] == len(sizes)
-    assert lock_step(sizes, cuts, ranks) <= limit
+    assert lock_step(sizes, cuts, ranks) <= bound
 
 
 @pytest.mark.parametrize("long", [8192, 10**6])
-def test_weaving_slots_of_very_unlike_cost_stays_in_bounds(monkeypatch, long):
-    monkeypatch.setattr("stepfeed.batching.padded.weave", weave.py_func)  # Python checks indices
+def test_hill_climbing_on_slots_of_very_unlike_cost_stays_in_bounds(monkeypatch, long):
+    monkeypatch.setattr(
+        "stepfeed.batching.padded.hill_climb", hill_climb.py_func
+    )  # Python checks indices
     step = ([long] * 3 + [1] * 12 + [2], sf.Layout(long, max_samples=2), 3)
     check_plan(sf.plan_step(*step), *step)
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 9))), st.booleans())
-def test_seat_lists_bins_rank_by_rank_and_turns_every_other_slot(samples, packed):
+def test_rank_order_lists_bins_rank_by_rank_and_reverses_every_other_slot(samples, packed):
     bins, rooms = np.array(samples, np.int64).reshape(-1, 2).T.copy()
-    order, edges, combined = seat(bins, rooms, packed, 3, 2)
+    order, edges, combined = rank_order(bins, rooms, packed, 3, 2)
     expected = [np.flatnonzero(bins == each).tolist() for each in (0, 5, 1, 4, 2, 3)]
     assert [part.tolist() for part in np.split(order, edges[1:-1])] == expected
     assert combined.tolist() == [(sum if packed else max)([0, *rooms[part]]) for part in expected]

@@ -43,12 +43,12 @@ def full(like: Array, shape: tuple[int, ...], fill: float) -> Array:
     return np.full(shape, fill, np.int64 if fill < 0 and like.dtype.kind in "ub" else like.dtype)
 
 
-def write(target: Array, place: Any, values: Array) -> None:
-    """Do `target[place] = values`, whatever the kind, type and device of `values`."""
+def write(target: Array, index: Any, values: Array) -> None:
+    """Do `target[index] = values`, whatever the kind, type and device of `values`."""
     if is_tensor(target):
-        target[place] = sys.modules["torch"].as_tensor(values).to(target)
+        target[index] = sys.modules["torch"].as_tensor(values).to(target)
     else:
-        target[place] = to_numpy(values)
+        target[index] = to_numpy(values)
 
 
 def is_floating(value: Array) -> bool:

@@ -21,7 +21,7 @@ class Layout:
         max_tokens: the most tokens in a micro-batch, all padding counted.
         packed: lay samples end to end in one row, instead of one padded row each.
         max_samples: the most samples in a micro-batch.
-        round_to: the padded width is a multiple of this. When packed, each sample's room is.
+        round_to: the padded width is a multiple of this. When packed, so is each segment.
         count_multiple: the number of micro-batches a rank is a multiple of this, for pipelines.
         widths: the only widths allowed. Each has a fixed number of rows, so one fixed shape.
         quadratic_cost: a sample of length l takes time l + quadratic_cost * l**2. The default

@@ -39,9 +39,9 @@ class MicroBatch:
         """Where each member starts in the flattened array."""
         if not self.packed:
             return np.arange(0, len(self.lengths) * self.width, self.width)
-        room = aligned(self.layout, self.lengths)
-        ends: Ints = room.cumsum()
-        return ends - room
+        padded = aligned(self.layout, self.lengths)
+        ends: Ints = padded.cumsum()
+        return ends - padded
 
     @property
     def boundaries(self) -> NDArray[np.int32]:
@@ -50,8 +50,8 @@ class MicroBatch:
         A segment is a sample with its alignment. Padding at the row's end makes segments no longer
         than the longest of those, since the model may know no later position.
         """
-        room = aligned(self.layout, self.lengths)
-        tail = np.arange(room.sum(), self.width, room.max(initial=1))
+        padded = aligned(self.layout, self.lengths)
+        tail = np.arange(padded.sum(), self.width, padded.max(initial=1))
         return np.unique(np.concatenate([self.offsets, tail, [self.width]])).astype(np.int32)
 
 

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stepfeed._types import Floats, Ints
-from stepfeed.batching.deal import deal
-from stepfeed.batching.fill import fill_bins
+from stepfeed.batching.first_fit import first_fit_decreasing
 from stepfeed.batching.items import (
     Items,
     heaviest_first,
@@ -19,7 +18,8 @@ from stepfeed.batching.items import (
     stable_order,
 )
 from stepfeed.batching.layout import UNLIMITED, Layout, cost_of, width_for
-from stepfeed.batching.level import level
+from stepfeed.batching.local_search import local_search
+from stepfeed.batching.longest_first import longest_first
 
 _NEAR_ENOUGH = 1.003  # lock-step time over its lower bound
 _RETRIES = 200  # for each bin, when first-fit is not enough
@@ -34,16 +34,16 @@ def plan_packed(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
     if slots * ranks == 1:
         return np.zeros(len(items.sizes), np.int64), 1
     if ranks == layout.count_multiple == 1:  # nothing waits for anything
-        return packer.tight(slots)
+        return packer.dense(slots)
 
-    tight = None
-    if (even := packer.even(slots)) is None:
-        tight, slots = packer.tight(slots)
+    dense = None
+    if (balanced := packer.balanced(slots)) is None:
+        dense, slots = packer.dense(slots)
     share = float(items.costs.sum()) / ranks + 0.5  # whole tokens seldom divide evenly
     near_enough = _NEAR_ENOUGH * max(share, float(items.costs[0]))
     best, best_time = items.sizes, np.inf
-    for start in packer.starts(slots, even, tight):
-        bins, time = packer.levelled(start, slots)
+    for start in packer.starts(slots, balanced, dense):
+        bins, time = packer.improved(start, slots)
         if time < best_time:
             best, best_time = bins, time
         if time <= near_enough:
@@ -56,63 +56,63 @@ class _Packer:
         self.sizes, self.costs, self.counts = items
         self.layout, self.ranks = layout, ranks
         self.capacity = min(layout.longest, UNLIMITED)
-        self.most = min(layout.max_samples or UNLIMITED, UNLIMITED)
+        self.max_count = min(layout.max_samples or UNLIMITED, UNLIMITED)
         self.effort = _LEAST_EFFORT + _EFFORT * len(self.sizes)
-        self.problem = (self.costs, self.sizes, self.counts, self.capacity, self.most)
+        self.problem = (self.costs, self.sizes, self.counts, self.capacity, self.max_count)
 
-    def even(self, slots: int) -> Ints | None:
-        """Deal the items to all the bins, by cost or else by size, if they fit that way."""
-        bins = self._dealt(slots, self.costs, self.capacity)
+    def balanced(self, slots: int) -> Ints | None:
+        """Assign the items longest first, by cost or else by size, if they fit that way."""
+        bins = self._longest_first(slots, self.costs, self.capacity)
         return (
-            self._dealt(slots, self.sizes.astype(np.float64), self.capacity)
+            self._longest_first(slots, self.sizes.astype(np.float64), self.capacity)
             if bins is None
             else bins
         )
 
-    def tight(self, bound: int) -> tuple[Ints, int]:
+    def dense(self, bound: int) -> tuple[Ints, int]:
         """Pack the items into the fewest slots that can be found."""
-        bins, slots = self._filled(self.capacity, 0)
+        bins, slots = self._first_fit(self.capacity, 0)
         if slots > bound:
-            fuller, fewer = self._filled(self.capacity, _RETRIES)
+            fuller, fewer = self._first_fit(self.capacity, _RETRIES)
             if fewer < slots:
                 bins, slots = fuller, fewer
         step = self.layout.count_multiple
         too_few, trial = bound - step, slots - step
         while too_few < trial:
-            if (squeezed := self._squeezed(trial)) is None:
+            if (repaired := self._overfill_and_repair(trial)) is None:
                 too_few = trial
             else:
-                bins, slots = squeezed, trial
+                bins, slots = repaired, trial
             trial = (too_few + slots) // (2 * step) * step
         return bins, slots
 
-    def starts(self, slots: int, even: Ints | None, tight: Ints | None) -> Iterator[Ints]:
+    def starts(self, slots: int, balanced: Ints | None, dense: Ints | None) -> Iterator[Ints]:
         """Yield packings for the local search to begin from, the quickest to make first."""
-        # Equal bins suit a step with room to spare, and full bins one without.
-        if even is not None:
-            yield even
-        if tight is None:
-            tight = self._filled_within(slots, self.capacity, 0)
-        if tight is not None:
-            yield self._redealt(self._without_empty_bins(tight, slots), slots)
+        # Equal bins suit a step with slack, and full bins one without.
+        if balanced is not None:
+            yield balanced
+        if dense is None:
+            dense = self._first_fit_within(slots, self.capacity, 0)
+        if dense is not None:
+            yield self._reassigned(self._without_empty_bins(dense, slots), slots)
         # First-fit puts long samples together; mixing them with short ones makes costs alike.
-        if slots > 1 and (mixed := self._squeezed(slots)) is not None:
-            level(mixed, 1, *self.problem, slots * self.ranks, 0.0, self.effort)
+        if slots > 1 and (mixed := self._overfill_and_repair(slots)) is not None:
+            local_search(mixed, 1, *self.problem, slots * self.ranks, 0.0, self.effort)
             yield mixed
-        # With a few short samples a bin, only exact sums are even, and swaps do not find those.
+        # With a few short samples a bin, only exact sums are equal, and swaps do not find those.
         share = max(-(-int(self.sizes.sum()) // (slots * self.ranks)), int(self.sizes[0]))
         for capacity in (share, share + 1 + share // 200):
-            exact = self._filled_within(slots, min(capacity, self.capacity), _RETRIES // 5)
+            exact = self._first_fit_within(slots, min(capacity, self.capacity), _RETRIES // 5)
             if exact is not None:
                 yield self._without_empty_bins(exact, slots)
                 break
 
-    def levelled(self, bins: Ints, slots: int) -> tuple[Ints, float]:
-        """Form slots from bins of like load and even each out. Return the lock-step time too."""
+    def improved(self, bins: Ints, slots: int) -> tuple[Ints, float]:
+        """Form slots from bins of like load and balance each. Return the lock-step time too."""
         ranks = self.ranks
         if slots > 1:
             bins = heaviest_first(bins, self._loads(bins, slots))
-        time = level(bins, slots, *self.problem, ranks, 0.0, self.effort // slots)
+        time = local_search(bins, slots, *self.problem, ranks, 0.0, self.effort // slots)
         if self.layout.widths:  # the padding up to a fixed width takes time too
             tokens = np.bincount(bins, self.sizes, slots * ranks).astype(np.int64)
             loads = cost_of(self.layout, width_for(self.layout, tokens) - tokens)
@@ -123,14 +123,16 @@ class _Packer:
     def _loads(self, bins: Ints, slots: int) -> Floats:
         return np.asarray(np.bincount(bins, self.costs, slots * self.ranks), np.float64)
 
-    def _redealt(self, bins: Ints, slots: int) -> Ints:
-        """Form slots from bins of like load, and deal each slot afresh if that is better."""
+    def _reassigned(self, bins: Ints, slots: int) -> Ints:
+        """Form slots from bins of like load, and assign each slot afresh if that is better."""
         loads = self._loads(bins, slots)
         bins = heaviest_first(bins, loads)
         slot_of = bins // self.ranks
         by_slot = stable_order(slot_of, slots)
         edges = slot_of[by_slot].searchsorted(np.arange(slots + 1))
-        deal(bins, by_slot, edges, np.sort(loads)[:: -self.ranks].copy(), *self.problem, self.ranks)
+        longest_first(
+            bins, by_slot, edges, np.sort(loads)[:: -self.ranks].copy(), *self.problem, self.ranks
+        )
         return bins
 
     def _without_empty_bins(self, bins: Ints, slots: int) -> Ints:
@@ -141,31 +143,37 @@ class _Packer:
         if len(empty):
             order = stable_order(bins, slots * self.ranks)
             in_order = bins[order]
-            spare = np.zeros(len(bins), bool)
-            spare[order[1:]] = in_order[1:] == in_order[:-1]
-            moved = np.flatnonzero(spare)[-len(empty) :]
+            movable = np.zeros(len(bins), bool)
+            movable[order[1:]] = in_order[1:] == in_order[:-1]
+            moved = np.flatnonzero(movable)[-len(empty) :]
             bins[moved] = empty[: len(moved)]
         return bins
 
-    def _filled(self, capacity: int, retries: int) -> tuple[Ints, int]:
-        bins = fill_bins(self.sizes, self.counts, capacity, self.most, retries)
+    def _first_fit(self, capacity: int, retries: int) -> tuple[Ints, int]:
+        bins = first_fit_decreasing(self.sizes, self.counts, capacity, self.max_count, retries)
         return bins, slots_for(int(bins.max()) + 1, self.layout, self.ranks)
 
-    def _filled_within(self, slots: int, capacity: int, retries: int) -> Ints | None:
-        bins, needed = self._filled(capacity, retries)
+    def _first_fit_within(self, slots: int, capacity: int, retries: int) -> Ints | None:
+        bins, needed = self._first_fit(capacity, retries)
         return bins if needed <= slots else None
 
-    def _dealt(self, slots: int, costs: Floats, capacity: int) -> Ints | None:
+    def _longest_first(self, slots: int, costs: Floats, capacity: int) -> Ints | None:
         bins = np.empty(len(costs), np.int64)
         one_slot = (np.arange(len(bins)), np.array([0, len(bins)]), np.array([np.inf]))
-        limits = (capacity, self.most, slots * self.ranks)
-        return bins if deal(bins, *one_slot, costs, self.sizes, self.counts, *limits) else None
+        limits = (capacity, self.max_count, slots * self.ranks)
+        return (
+            bins
+            if longest_first(bins, *one_slot, costs, self.sizes, self.counts, *limits)
+            else None
+        )
 
-    def _squeezed(self, slots: int) -> Ints | None:
-        """Let the bins overflow, and level their sizes until they no longer do."""
+    def _overfill_and_repair(self, slots: int) -> Ints | None:
+        """Let the bins overflow, and balance their sizes until they no longer do."""
         loads = self.sizes.astype(np.float64)
-        if (bins := self._dealt(slots, loads, UNLIMITED)) is None:
+        if (bins := self._longest_first(slots, loads, UNLIMITED)) is None:
             return None
-        limits = (UNLIMITED, self.most, slots * self.ranks)
-        level(bins, 1, loads, self.sizes, self.counts, *limits, self.capacity + 0.5, self.effort)
+        limits = (UNLIMITED, self.max_count, slots * self.ranks)
+        local_search(
+            bins, 1, loads, self.sizes, self.counts, *limits, self.capacity + 0.5, self.effort
+        )
         return bins if np.bincount(bins, self.sizes).max() <= self.capacity else None

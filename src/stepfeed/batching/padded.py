@@ -6,12 +6,12 @@ import numpy as np
 
 from stepfeed._random import random_word
 from stepfeed._types import Ints
-from stepfeed.batching.beam import Rows, best_ceilings, cut, weave
+from stepfeed.batching.beam import Rows, beam_search, cut, hill_climb
 from stepfeed.batching.items import Items, count_runs, heaviest_first, slots_for
 from stepfeed.batching.layout import Layout, most_rows
 from stepfeed.batching.runs import compiled_cheapest_cuts
 
-_WOVEN_SLOTS = 4  # the rest have narrower rows, which fill any ceiling well
+_CLIMBED_SLOTS = 4  # the rest have narrower rows, which fill any cost limit well
 _DRAWS = random_word(np.uint64(0), np.arange(4 * 100, dtype=np.uint64)) / 2.0**64
 
 
@@ -38,11 +38,11 @@ def _plan_runs(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
         cuts = compiled_cheapest_cuts()(reach, rows.before, rows.costs)
     else:
         reserve = ranks if layout.count_multiple > 1 else 0  # a pipeline wants no idle slot
-        ceilings = best_ceilings(rows, reach, slots, ranks, reserve)
-        cuts = cut(rows, ceilings, ranks, reserve)
+        limits = beam_search(rows, reach, slots, ranks, reserve)
+        cuts = cut(rows, limits, ranks, reserve)
         if slots > 1 and ranks > 1:
-            woven = min(slots, _WOVEN_SLOTS)
-            weave(rows, cuts[: woven * ranks + 1], ceilings[:woven], ranks, _DRAWS)
+            climbed = min(slots, _CLIMBED_SLOTS)
+            hill_climb(rows, cuts[: climbed * ranks + 1], limits[:climbed], ranks, _DRAWS)
 
     starts, stops = cuts[:-1], cuts[1:]
     widest = np.minimum(starts, len(reach) - 1)
@@ -74,14 +74,14 @@ def _first_fit(most: Ints, counts: Ints) -> tuple[list[int], list[int]]:
         waiting[count].append(item)
     order: list[int] = []
     openers: list[int] = []
-    room = opener = 0
+    rows_left = opener = 0
     while len(order) < len(counts):
         heads = [(queue[0], count) for count, queue in waiting.items() if queue]
-        fitting = [head for head in heads if head[1] <= room]
+        fitting = [head for head in heads if head[1] <= rows_left]
         item, count = min(fitting or heads)
         if not fitting:
-            room, opener = int(most[item]), item
-        room -= count
+            rows_left, opener = int(most[item]), item
+        rows_left -= count
         order.append(waiting[count].popleft())
         openers.append(opener)
     return order, openers

@@ -18,7 +18,7 @@ from stepfeed.batching.checks import (
 )
 from stepfeed.batching.layout import Layout, aligned, cost_of, most_rows, width_for
 from stepfeed.batching.micro_batch import MicroBatch
-from stepfeed.batching.seats import seat
+from stepfeed.batching.rank_order import rank_order
 from stepfeed.batching.weights import loss_weights
 from stepfeed.errors import DataError, SettingError
 
@@ -48,7 +48,7 @@ class Plan:
         self.lengths = lengths
         self.targets = targets
         self.weights = weights
-        self._order, self._edges, self._rooms = seat(
+        self._order, self._edges, self._bin_sizes = rank_order(
             assignment.bins, aligned(layout, lengths), layout.packed, dp_size, self.slots
         )
 
@@ -102,11 +102,11 @@ class Plan:
 
     def _shapes(self, first: int, stop: int) -> tuple[Ints, Ints]:
         """Return the rows and the width of these micro-batches."""
-        layout, rooms = self.layout, self._rooms[first:stop]
+        layout, sizes = self.layout, self._bin_sizes[first:stop]
         counts = self._edges[first + 1 : stop + 1] - self._edges[first:stop]
         if np.count_nonzero(counts) < len(counts):
-            rooms = np.where(counts, rooms, aligned(layout, self.lengths[self._filler]))
-        widths = width_for(layout, rooms)
+            sizes = np.where(counts, sizes, aligned(layout, self.lengths[self._filler]))
+        widths = width_for(layout, sizes)
         if layout.packed:
             return np.ones(len(widths), np.int64), widths
         return most_rows(layout, widths) if layout.widths else np.maximum(counts, 1), widths
@@ -119,7 +119,9 @@ class Plan:
         if layout.packed:  # padding, and so a filler, costs what a sample of its length would
             numbers = np.arange(len(counts)).repeat(counts)
             own = cost_of(layout, aligned(layout, lengths[self._order]))
-            costs = np.bincount(numbers, own, len(counts)) + cost_of(layout, widths - self._rooms)
+            costs = np.bincount(numbers, own, len(counts)) + cost_of(
+                layout, widths - self._bin_sizes
+            )
         else:
             costs = rows * cost_of(layout, widths)
         lock_step = float(costs.reshape(self.dp_size, self.slots).max(axis=0).sum())

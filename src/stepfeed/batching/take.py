@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stepfeed._types import Ints
+from stepfeed._types import IGNORED, Ints
 from stepfeed.batching import arrays
 from stepfeed.batching.arrays import Array
 from stepfeed.batching.fields import METADATA, Axes, check_axes, find_axes, parse_axes
 from stepfeed.batching.micro_batch import MicroBatch, attention_arguments
 from stepfeed.batching.token_map import TokenMap
 from stepfeed.errors import DataError, SettingError, suggest
-
-_IGNORED_LABEL = -100
 
 
 def take(
@@ -105,8 +103,8 @@ def put_back(
     shorter, count = micro.width - shape[1], len(micro.indices)
     output = output if arrays.is_tensor(output) else np.asarray(output)
     padded = arrays.full(output, (len(micro.members), tokens.width - shorter, *shape[2:]), 0)
-    members, columns, place = tokens.moves(shorter)
-    padded[members, columns] = output[place]
+    members, columns, index = tokens.moves(shorter)
+    padded[members, columns] = output[index]
     if into is None:
         return padded[:count]
     wanted = (tokens.samples, *padded.shape[1:])
@@ -177,7 +175,7 @@ def _take_field(
         axes = parse_axes(name, words, shape)
         check_axes(name, shape, axes, tokens.samples, tokens.width or 0)
     if pad is None:
-        pad = _IGNORED_LABEL if name == "labels" else 0
+        pad = IGNORED if name == "labels" else 0
     if axes.token is None:
         return _take_rows(value, axes.sample, micro, pad)
     return _take_tokens(name, value, axes, tokens, pad)
@@ -199,8 +197,8 @@ def _take_tokens(name: str, value: Array, axes: Axes, tokens: TokenMap, pad: flo
     if micro.packed and name == "position_ids" and not shorter:  # count on through the padding
         positions = attention_arguments(micro.boundaries)["position_ids"]
         taken[...] = arrays.beside(value, positions.reshape(1, -1, *[1] * (value.ndim - 2)))
-    members, columns, place = tokens.moves(shorter)
-    arrays.write(taken, place, value[micro.members[members], columns])
+    members, columns, index = tokens.moves(shorter)
+    arrays.write(taken, index, value[micro.members[members], columns])
     if micro.packed and name == "labels" and not shorter:  # no sample predicts the next one
         taken[0, _first_tokens(micro)] = pad
     return arrays.contiguous(arrays.move_axes(taken, (0, 1), both))

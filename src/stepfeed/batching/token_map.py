@@ -53,7 +53,7 @@ class TokenMap:
         self._positions = np.arange(counted.sum()) - (counted.cumsum() - counted).repeat(counted)
 
     def moves(self, shorter: int) -> tuple[Ints, Ints, tuple[Ints, Ints]]:
-        """Return each value's member and column in the batch, and its place in the micro-batch.
+        """Return each value's member and column in the batch, and its index in the micro-batch.
 
         A field that is one shorter has a value for each token but a sample's first, in the
         column before it.

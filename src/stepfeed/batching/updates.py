@@ -116,7 +116,7 @@ class _Rollout:
     def slices_of_one_plan(self, key: int | None) -> Iterator[Plan]:
         order, each = _order(len(self.lengths), key), self.layout.count_multiple
         whole = assign(self.lengths[order], self.layout, self.dp_size)
-        slots, turns = np.divmod(whole.bins[order.argsort()], self.dp_size)
+        slots, positions = np.divmod(whole.bins[order.argsort()], self.dp_size)
         slots = _order(int(slots.max(initial=0)) + 1, key)[slots]  # they came sorted by cost
         updates = slots // each
         by_update = updates.argsort(kind="stable")
@@ -124,7 +124,7 @@ class _Rollout:
         for update in range(len(edges) - 1):
             rows = by_update[edges[update] : edges[update + 1]].copy()
             if len(rows):
-                bins = slots[rows] % each * self.dp_size + turns[rows]
+                bins = slots[rows] % each * self.dp_size + positions[rows]
                 yield self._plan(rows, Assignment(bins, each))
 
     def groups_that_fit(self, key: int | None) -> Iterator[Plan]:
@@ -156,8 +156,8 @@ class _Rollout:
         """Return the epoch's rows with each group's together, and the edges between the groups."""
         if self.groups is None:
             return _order(len(self.lengths), key), np.arange(len(self.lengths) + 1)
-        turns = _order(int(self.groups.max(initial=-1)) + 1, key).argsort()[self.groups]
-        return turns.argsort(kind="stable"), np.append(0, np.bincount(turns).cumsum())
+        positions = _order(int(self.groups.max(initial=-1)) + 1, key).argsort()[self.groups]
+        return positions.argsort(kind="stable"), np.append(0, np.bincount(positions).cumsum())
 
     def _fits(self, rows: Ints) -> bool:
         slots = assign(self.lengths[rows], self.layout, self.dp_size).slots

@@ -15,7 +15,7 @@ PAD_ID = 0
 
 
 class TokenArrays:
-    """Room for some micro-batches, end to end, so that one call fills them all.
+    """One buffer for some micro-batches, end to end, so that one call fills them all.
 
     Write each member's tokens into the flat `ids` and `labels` from its entry in `offsets` on,
     then call `finish`.
@@ -63,7 +63,7 @@ class TokenArrays:
 
 @kernel
 def _offsets(shapes: Ints, lengths: Ints, packed: bool, round_to: int) -> tuple[Ints, int]:
-    """Return where each member starts, and the room that all the micro-batches take."""
+    """Return where each member starts, and the size that all the micro-batches take."""
     offsets = np.empty_like(lengths)
     begin = member = 0
     for micro in range(len(shapes)):
@@ -111,8 +111,8 @@ def _count_segments(shapes: Ints, lengths: Ints, round_to: int, segments: Ints) 
     for micro in range(len(shapes)):
         count, width, used, longest = shapes[micro, 0], shapes[micro, 2], 0, 1
         for _ in range(count):
-            room = _round_up(lengths[member], round_to)
-            used, longest, member = used + room, max(longest, room), member + 1
+            padded = _round_up(lengths[member], round_to)
+            used, longest, member = used + padded, max(longest, padded), member + 1
         end += count + 1 - (used - width) // longest
         segments[micro, 0], segments[micro, 1] = end, longest
 
@@ -132,12 +132,12 @@ def _mark_segments(
         count, width, longest = shapes[micro, 0], shapes[micro, 2], segments[micro, 1]
         boundaries[first] = used = 0
         for segment in range(segments[micro, 0] - first - 1):
-            room = _round_up(lengths[member + segment], round_to) if segment < count else longest
-            room = min(room, width - used)
+            padded = _round_up(lengths[member + segment], round_to) if segment < count else longest
+            padded = min(padded, width - used)
             # Whole blocks spare the loop a scalar tail; the next segment overwrites the excess.
-            for index in range(min(_round_up(room, 16), len(positions) - done - used)):
+            for index in range(min(_round_up(padded, 16), len(positions) - done - used)):
                 positions[np.uint64(done + used + index)] = index
-            used += room
+            used += padded
             boundaries[first + segment + 1] = used
         member, first, done = member + count, segments[micro, 0], done + width
 

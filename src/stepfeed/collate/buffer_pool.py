@@ -12,7 +12,7 @@ import numpy as np
 from stepfeed._types import Ints
 
 _SMALLEST = 2**16  # numbers; the allocator keeps smaller blocks by itself
-_spare: deque[Ints] = deque(maxlen=2)
+_free: deque[Ints] = deque(maxlen=2)
 
 
 def empty(size: int) -> Ints:
@@ -21,10 +21,10 @@ def empty(size: int) -> Ints:
         return np.empty(size, np.int64)
     block = None
     with suppress(IndexError):  # asking first would race with other threads
-        block = _spare.pop()
+        block = _free.pop()
     if block is None or not size <= len(block) <= 2 * size:
         block = np.empty(size + size // 8, np.int64)
-    # Every view and tensor of `lent` keeps `lent` itself alive, since it is no view of an array.
-    lent = np.frombuffer(block.data, np.int64, size)
-    weakref.finalize(lent, _spare.append, block).atexit = False
-    return lent
+    # Every view and tensor of `array` keeps `array` itself alive, since it is no view of an array.
+    array = np.frombuffer(block.data, np.int64, size)
+    weakref.finalize(array, _free.append, block).atexit = False
+    return array

@@ -14,13 +14,13 @@ from stepfeed.order.queues import Queues
 from stepfeed.order.samplers import WindowDraw, table_of
 from stepfeed.order.windows import Slider
 from stepfeed.sampling import blend
-from stepfeed.sampling.blend import CUT, DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, Pause
+from stepfeed.sampling.blend import DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, STEPS, Pause
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule, round_weights
 from stepfeed.sources.source import OpenSource
 
 
 class Mixer:
-    """Goes forward from one place. After an error it is spent, and a new one takes over."""
+    """Goes forward from one cursor. Unusable after an error: `Order` makes a new one."""
 
     def __init__(
         self,
@@ -48,20 +48,20 @@ class Mixer:
         self._picks = np.empty(2**15, np.int64)
         self._next_steps: dict[int, tuple[int, int, int]] = {}
 
-    def cut(self, weights: Floats, size: int, steps: int, closed: Event | None) -> StepRange | None:
-        """Cut up to `steps` steps of one size. Returns None if no source has a sample to give."""
+    def cut(self, weights: Floats, size: int, count: int, closed: Event | None) -> StepRange | None:
+        """Cut up to `count` steps of one size. Returns None if no source has a sample to give."""
         if weights is not self._asked and (weights != self._asked).any():
             self._asked = weights
-            self._weigh()
-        work = _Work(size, self._counts_tokens, 1 if self._per_step else steps, closed)
+            self._reweight()
+        steps = _OpenSteps(size, self._counts_tokens, 1 if self._per_step else count, closed)
         if self._per_step:
-            self._draw_from_one_source(work)
+            self._draw_from_one_source(steps)
         else:
-            self._draw_from_all(work)
-        if not work.cutter[DRAWN]:
+            self._draw_from_all(steps)
+        if not steps.counters[DRAWN]:
             return None
 
-        before, ends = self.cursor, work.ends()
+        before, ends = self.cursor, steps.ends()
         given = self._queues.table[:, GIVEN_SAMPLES:].copy()
         self.cursor = Cursor(
             step=before.step + len(ends),
@@ -72,10 +72,10 @@ class Mixer:
             scale=before.scale,
             removed=before.removed,
         )
-        samples = Samples(self._names, work.table())
-        return StepRange(samples, ends, weights, work.windows, before, self.cursor)
+        samples = Samples(self._names, steps.table())
+        return StepRange(samples, ends, weights, steps.windows, before, self.cursor)
 
-    def _weigh(self) -> None:
+    def _reweight(self) -> None:
         """Round the weights of the sources that have not ended, and close the others' accounts."""
         ended = self._queues.ended
         self._weights = round_weights(np.where(ended, 0.0, self._asked))
@@ -85,58 +85,66 @@ class Mixer:
         self._queues.fill_empty(self._weights > 0)
 
     def _draw(
-        self, credits: Credits, weights: Ints, rule: SampledRule | None, work: "_Work"
+        self, credits: Credits, weights: Ints, rule: SampledRule | None, steps: "_OpenSteps"
     ) -> bool:
         """Draw until the steps are cut. Returns False if a source's end came first, or with it."""
-        queues, cutter = self._queues, work.cutter
-        while cutter[CUT] < len(work.cuts):
+        queues, counters = self._queues, steps.counters
+        while counters[STEPS] < len(steps.cuts):
             pause, source = blend.draw(
-                credits, weights, rule, queues.table, queues.pending, cutter, self._picks, work.cuts
+                credits,
+                weights,
+                rule,
+                queues.table,
+                queues.pending,
+                counters,
+                self._picks,
+                steps.cuts,
             )
-            work.parts.append(queues.samples.take(self._picks[: cutter[blend.PICKED]], axis=0))
+            steps.parts.append(queues.samples.take(self._picks[: counters[blend.PICKED]], axis=0))
             if pause == Pause.DONE:
                 continue
             if pause == Pause.TOO_BIG:
                 _, row, start, stop, _ = queues.samples[queues.table[source, blend.HEAD]].tolist()
                 raise self._sources[source].too_long(
-                    row, stop - start, "tokens_per_step", work.size
+                    row, stop - start, "tokens_per_step", steps.size
                 )
-            if pause == Pause.WANTED:
-                self._slide(source, work)
+            if pause == Pause.NEEDS_WINDOW:
+                self._slide(source, steps)
             else:
                 queues.fill(source)
             if queues.ended[source]:
                 return False
         return True
 
-    def _slide(self, source: int, work: "_Work") -> None:
+    def _slide(self, source: int, steps: "_OpenSteps") -> None:
         last = self._queues.samplers[source]
         if isinstance(last, WindowDraw):
-            window = self._sliders[source].after(last, work.closed)
-            self._queues.go_on_to(source, window)
+            window = self._sliders[source].after(last, steps.closed)
+            self._queues.start_window(source, window)
             if window.stop > last.stop:
-                work.windows.append(window)
+                steps.windows.append(window)
 
-    def _draw_from_all(self, work: "_Work") -> None:
+    def _draw_from_all(self, steps: "_OpenSteps") -> None:
         while self._weights.any():
-            if self._draw(self._credits, self._weights, self._rule, work):
+            if self._draw(self._credits, self._weights, self._rule, steps):
                 return
-            self._weigh()
+            self._reweight()
 
-    def _draw_from_one_source(self, work: "_Work") -> None:
+    def _draw_from_one_source(self, steps: "_OpenSteps") -> None:
         given = self._queues.table[:, GIVEN_MEASURE]
-        while self._weights.any() and not work.cutter[DRAWN]:
-            looks = self._weights * (self._rule is None)
+        while self._weights.any() and not steps.counters[DRAWN]:
+            peeked = self._weights * (self._rule is None)
             sizes = [
-                weight and self._next_step(s, work.size) for s, weight in enumerate(looks.tolist())
+                weight and self._next_step(s, steps.size)
+                for s, weight in enumerate(peeked.tolist())
             ]
             source = self._credits.choose(self._weights, sizes, self._rule)
             alone = np.where(np.arange(len(sizes)) == source, TOTAL_WEIGHT, 0)
             before = int(given[source])
-            goes_on = self._draw(Credits(np.zeros_like(alone)), alone, None, work)
+            goes_on = self._draw(Credits(np.zeros_like(alone)), alone, None, steps)
             self._credits.charge(self._weights, source, int(given[source]) - before)
             if not goes_on:
-                self._weigh()
+                self._reweight()
 
     def _next_step(self, source: int, size: int) -> int:
         """Return the measure of the step that a source would give, as far as a window's edge."""
@@ -160,13 +168,13 @@ class Mixer:
         return self._next_steps[source][2]
 
 
-class _Work:
+class _OpenSteps:
     """The steps that are being cut."""
 
     def __init__(self, size: int, counts_tokens: bool, steps: int, closed: Event | None) -> None:
         self.size = size
         self.closed = closed
-        self.cutter = np.array([size, counts_tokens, 0, 0, 0, 0, 0], np.int64)
+        self.counters = np.array([size, counts_tokens, 0, 0, 0, 0, 0], np.int64)
         self.cuts = np.empty(steps, np.int64)
         self.parts: list[Ints] = []
         self.windows: list[WindowDraw] = []
@@ -175,6 +183,6 @@ class _Work:
         return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)
 
     def ends(self) -> Ints:
-        ends = self.cuts[: self.cutter[CUT]]
+        ends = self.cuts[: self.counters[STEPS]]
         # A step that is still open is the last that its sources have.
-        return np.append(ends, self.cutter[DRAWN]) if self.cutter[blend.STEP_SAMPLES] else ends
+        return np.append(ends, self.counters[DRAWN]) if self.counters[blend.STEP_SAMPLES] else ends

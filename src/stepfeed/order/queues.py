@@ -8,7 +8,14 @@ from stepfeed._samples import SOURCE, START, STOP
 from stepfeed.order.cursor import Cursor
 from stepfeed.order.measures import Measure
 from stepfeed.order.samplers import Sampler
-from stepfeed.sampling.blend import BLIND, GIVEN_SAMPLES, HEAD, PENDING_MEASURE, PENDING_SIZE, TAIL
+from stepfeed.sampling.blend import (
+    AT_EDGE,
+    GIVEN_SAMPLES,
+    HEAD,
+    PENDING_MEASURE,
+    PENDING_SIZE,
+    TAIL,
+)
 
 _FIRST_BLOCK = 64  # blocks start small, so that the first step comes at once
 
@@ -34,7 +41,7 @@ class Queues:
         count = min(self._blocks[source], sampler.stop - position)
         if count <= 0:
             self.ended[source] = sampler.is_last
-            queue[BLIND] = True
+            queue[AT_EDGE] = True
             return
         self._blocks[source] = min(4 * self._blocks[source], self._depth)
         head = source * self._depth
@@ -50,7 +57,7 @@ class Queues:
         for source in np.flatnonzero(wanted & (table[:, HEAD] == table[:, TAIL])).tolist():
             self.fill(source)
 
-    def go_on_to(self, source: int, sampler: Sampler) -> None:
-        """Start a source's next stretch. The blend stays blind to it until its first sample."""
+    def start_window(self, source: int, sampler: Sampler) -> None:
+        """Start a source's next window. The source stays `AT_EDGE` until its first sample."""
         self.samplers = (*self.samplers[:source], sampler, *self.samplers[source + 1 :])
         self.fill(source)

@@ -1,4 +1,4 @@
-"""Who is owed how much: the accounts behind both blend rules, one draw at a time.
+"""Deficit counters (credits): the state of both blend rules, one draw at a time.
 
 Weights are whole numbers that sum to `TOTAL_WEIGHT`. After a sample of size s every source gains
 weight * s of credit, and the one that gave it loses TOTAL_WEIGHT * s. Sources are numbered in the
@@ -54,7 +54,7 @@ class Credits:
                 (int(word[0]) >> 11) / 2**53,
                 np.empty(len(weights)),
             )
-        # Worst-case fair weighted queueing: of those that are due, the first to fall behind.
+        # Worst-case fair weighted queueing: of the eligible sources, the first to fall behind.
         accounts = zip(weights.tolist(), self.as_ints(), next_sizes, strict=True)
         return min(
             (max(0, -(credit // weight)), -((credit - TOTAL_WEIGHT * size) // weight), source)

@@ -1,4 +1,4 @@
-"""A keyed shuffle that is computed from position: no buffer, no table, any length."""
+"""A Feistel permutation: a keyed shuffle computed from position, with no buffer or table."""
 
 import math
 
@@ -30,7 +30,7 @@ def shuffled(key: int, length: int, position: int, count: int) -> Ints:
 @kernel
 def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Ints) -> None:
     width = (length + height - 1) // height
-    deck, columns = np.empty(_SHUFFLED_WHOLE, np.int64), np.empty_like(items)
+    permutation, columns = np.empty(_SHUFFLED_WHOLE, np.int64), np.empty_like(items)
     done = 0
     while done < len(items):
         epoch, first = divmod(position + done, length)
@@ -38,12 +38,12 @@ def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Int
         part = items[done : done + length - first]
         done += len(part)
         if length <= _SHUFFLED_WHOLE:
-            for card in range(length):  # Fisher-Yates, inside out
-                other = _below(random_word(epoch_key, np.uint64(card)), card + 1)
-                deck[card] = deck[other]
-                deck[other] = card
+            for item in range(length):  # Fisher-Yates, inside out
+                other = _below(random_word(epoch_key, np.uint64(item)), item + 1)
+                permutation[item] = permutation[other]
+                permutation[other] = item
             for i in range(len(part)):
-                part[i] = deck[first + i]
+                part[i] = permutation[first + i]
             continue
         for i in range(len(part)):
             part[i] = first + i
@@ -62,10 +62,12 @@ def _feistel(key: np.uint64, cells: Ints, columns: Ints, height: int, width: int
     rows = cells
     for i in range(len(cells)):
         rows[i], columns[i] = divmod(cells[i], width)
-    for turn in range(2 * _DOUBLE_ROUNDS):
-        moved, fixed, size = (columns, rows, width) if turn % 2 else (rows, columns, height)
+    for round_number in range(2 * _DOUBLE_ROUNDS):
+        moved, fixed, size = (columns, rows, width) if round_number % 2 else (rows, columns, height)
         for i in range(len(cells)):
-            value = moved[i] + _below(random_word(key, np.uint64(fixed[i] * 8 + turn)), size)
+            value = moved[i] + _below(
+                random_word(key, np.uint64(fixed[i] * 8 + round_number)), size
+            )
             moved[i] = value - size if value >= size else value
     for i in range(len(cells)):
         cells[i] = rows[i] * width + columns[i]

@@ -150,7 +150,7 @@ def copy_rows(
     locations: Ints, starts: Ints, stops: Ints, offsets: Ints, ids: Ints, labels: Ints
 ) -> int:
     """Copy [start, stop) of each row to its offset. Stops at a span that does not fit."""
-    room = min(len(ids), len(labels))
+    size = min(len(ids), len(labels))
     ids_address, labels_address = np.int64(ids.ctypes.data), np.int64(labels.ctypes.data)
     for position in range(len(locations)):
         if position % _GROUP == 0:
@@ -163,7 +163,7 @@ def copy_rows(
 
         start, stop, offset = starts[position], stops[position], offsets[position]
         count = stop - start
-        if not (0 <= start <= stop <= locations[position, LENGTH] and 0 <= offset <= room - count):
+        if not (0 <= start <= stop <= locations[position, LENGTH] and 0 <= offset <= size - count):
             return position
         header, first = locations[position, HEADER], locations[position, BEGIN] + start
         to_ids, to_labels = ids_address + 8 * offset, labels_address + 8 * offset

@@ -1,7 +1,7 @@
-"""Longest first: each item goes to the lightest bin of its slot.
+"""Longest processing time first (LPT): each item goes to the lightest bin of its slot.
 
 Items come largest first. Slot s is made of bins [s * ranks, (s + 1) * ranks). A bin holds items of
-total size `capacity` and total count `most`, and its load is the sum of its items' costs.
+total size `capacity` and total count `max_count`, and its load is the sum of its items' costs.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ _ONE = np.uint64(1)
 
 
 @kernel
-def deal(
+def longest_first(
     bins: Ints,
     by_slot: Ints,
     slot_edges: Ints,
@@ -23,10 +23,10 @@ def deal(
     sizes: Ints,
     counts: Ints,
     capacity: int,
-    most: int,
+    max_count: int,
     ranks: int,
 ) -> int:
-    """Deal each slot's items afresh, each to the lightest bin. Return how many slots changed.
+    """Assign each slot's items afresh, each to the lightest bin. Return how many slots changed.
 
     A slot changes only if the new bins are within the limits and all lighter than `to_beat`.
     """
@@ -40,8 +40,8 @@ def deal(
         total += costs[item]
     units = _CLOSED // (2 * leaves) / total
     keys = np.empty(2 * leaves, np.int64)
-    room = np.empty(ranks, np.int64)
-    places = np.empty(ranks, np.int64)
+    size_left = np.empty(ranks, np.int64)
+    count_left = np.empty(ranks, np.int64)
     trial = np.empty(len(bins), np.int64)
     changed = 0
     for slot in range(len(to_beat)):
@@ -50,7 +50,7 @@ def deal(
         for node in range(leaves - 1, 0, -1):
             keys[node] = keys[2 * node]
         for rank in range(ranks):
-            room[rank], places[rank] = capacity, most
+            size_left[rank], count_left[rank] = capacity, max_count
         position, stop = slot_edges[slot], slot_edges[slot + 1]
         limit, key = to_beat[slot] * units * leaves, keys[1]
         while position < stop and key < _CLOSED:
@@ -58,14 +58,14 @@ def deal(
             key += (int(costs[item] * units) + 1) * leaves  # + 1 spreads items of no cost
             if key >= limit:
                 break
-            if sizes[item] <= room[rank] and counts[item] <= places[rank]:
-                room[rank] -= sizes[item]
-                places[rank] -= counts[item]
+            if sizes[item] <= size_left[rank] and counts[item] <= count_left[rank]:
+                size_left[rank] -= sizes[item]
+                count_left[rank] -= counts[item]
                 trial[position] = rank
                 position += 1
             else:
                 key = _CLOSED
-            path = np.uint64(leaves + rank)  # unsigned, to spare the checks for negative indices
+            path = np.uint64(leaves + rank)  # unsigned, to skip the checks for negative indices
             while path > _ONE:
                 keys[path] = key
                 key = min(key, keys[path ^ _ONE])

@@ -1,7 +1,7 @@
 """Local search: moves and swaps that lighten each slot's heaviest bin.
 
 Items come largest first. Slot s is made of bins [s * ranks, (s + 1) * ranks). A bin holds items of
-total size `capacity` and total count `most`, and its load is the sum of its items' costs.
+total size `capacity` and total count `max_count`, and its load is the sum of its items' costs.
 """
 
 import numpy as np
@@ -14,14 +14,14 @@ _END = -1  # of a bin's list of items. A swap with it is a move
 
 
 @kernel
-def level(
+def local_search(
     bins: Ints,
     slots: int,
     costs: Floats,
     sizes: Ints,
     counts: Ints,
     capacity: int,
-    most: int,
+    max_count: int,
     ranks: int,
     goal: float,
     effort: int,
@@ -29,25 +29,25 @@ def level(
     """Improve `bins` in place, and return the lock-step time. No bin is emptied.
 
     A slot is left once no bin is over `goal` (if that is 0, over the slot's mean), or no swap
-    helps, or `effort` comparisons are spent.
+    helps, or `effort` comparisons have been made.
     """
     first = np.empty(slots * ranks, np.int64)
     after = np.empty(len(bins), np.int64)
     loads = np.empty(slots * ranks, np.float64)
-    room = np.empty(slots * ranks, np.int64)
-    places = np.empty(slots * ranks, np.int64)
+    size_left = np.empty(slots * ranks, np.int64)
+    count_left = np.empty(slots * ranks, np.int64)
     for each in range(slots * ranks):
-        first[each], loads[each], room[each], places[each] = _END, 0.0, capacity, most
+        first[each], loads[each], size_left[each], count_left[each] = _END, 0.0, capacity, max_count
     for item in range(len(bins) - 1, -1, -1):
         each = bins[item]
         after[item], first[each] = first[each], item
         loads[each] += costs[item]
-        room[each] -= sizes[item]
-        places[each] -= counts[item]
+        size_left[each] -= sizes[item]
+        count_left[each] -= counts[item]
 
     lock_step = 0.0
     for slot in range(slots):
-        base, spent, turn, total = slot * ranks, 0, 0, 0.0
+        base, work, rotation, total = slot * ranks, 0, 0, 0.0
         for each in range(base, base + ranks):
             total += loads[each]
         enough = goal if goal else total / ranks * (1 + _TOLERANCE)
@@ -56,22 +56,27 @@ def level(
             for each in range(base, base + ranks):
                 heavy, top = (each, loads[each]) if loads[each] > top else (heavy, top)
                 light, bottom = (each, loads[each]) if loads[each] < bottom else (light, bottom)
-            spent += 1 + ranks // 4
-            if top <= enough or spent >= effort:
+            work += 1 + ranks // 4
+            if top <= enough or work >= effort:
                 break
             given = taken = _END
-            for _ in range(1 + ranks):  # the lightest bin, then each in turn
+            for _ in range(1 + ranks):  # the lightest bin, then each of the others
                 half_gap = (top - loads[light]) / 2
                 if half_gap > top * 1e-9:
-                    limits = (-room[heavy], room[light], -places[heavy], places[light])
+                    limits = (
+                        -size_left[heavy],
+                        size_left[light],
+                        -count_left[heavy],
+                        count_left[light],
+                    )
                     given, taken, comparisons = _best_swap(
                         first[heavy], first[light], after, costs, sizes, counts, half_gap, limits
                     )
-                    spent += comparisons
-                if given != _END or spent >= effort:
+                    work += comparisons
+                if given != _END or work >= effort:
                     break
-                turn = (turn + 1) % ranks
-                light = base + turn
+                rotation = (rotation + 1) % ranks
+                light = base + rotation
             if given == _END:
                 break
             for item, source, target in ((given, heavy, light), (taken, light, heavy)):
@@ -80,10 +85,10 @@ def level(
                     bins[item] = target
                     loads[source] -= costs[item]
                     loads[target] += costs[item]
-                    room[source] += sizes[item]
-                    room[target] -= sizes[item]
-                    places[source] += counts[item]
-                    places[target] -= counts[item]
+                    size_left[source] += sizes[item]
+                    size_left[target] -= sizes[item]
+                    count_left[source] += counts[item]
+                    count_left[target] -= counts[item]
         lock_step += top
     return lock_step
 
@@ -103,16 +108,16 @@ def _best_swap(
 
     Returns the item to give, the item to take, and the number of comparisons made.
     """
-    least_size, most_size, least_count, most_count = limits
+    low_size, high_size, low_count, high_count = limits
     given, taken, comparisons, miss = _END, _END, 0, wanted * (1 - 1e-6)
     while out != _END:
         cost, size, count = costs[out], sizes[out], counts[out]
         if back != _END:
             cost, size, count = cost - costs[back], size - sizes[back], count - counts[back]
-        fits = least_size <= size <= most_size and least_count <= count <= most_count
+        fits = low_size <= size <= high_size and low_count <= count <= high_count
         if fits and abs(cost - wanted) < miss:
             given, taken, miss = out, back, abs(cost - wanted)
-        if back != _END and cost < wanted and size < most_size:
+        if back != _END and cost < wanted and size < high_size:
             back = after[back]
         else:
             out = after[out]
