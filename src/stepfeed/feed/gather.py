@@ -20,6 +20,8 @@ class Gather:
 
     def read(self, samples: Samples, micro_batches: Sequence[MicroBatch]) -> list[Any] | None:
         """Return the data of each micro-batch, or None if some sample is of another source."""
+        if not self.sources:
+            return None
         members = samples[np.concatenate([micro.members for micro in micro_batches])]
         joint, others = members.partition(self._reader.has_store)
         if not all(source in self.sources for source, _ in others):

@@ -129,7 +129,8 @@ class Order:
     def targets(self, samples: Samples) -> Ints:
         targets = np.empty(len(samples), np.int64)
         joint, others = samples.partition(self._token_reader.has_store)
-        targets[joint] = self._token_reader.targets(*samples[joint].spans())
+        sources, rows, starts, stops, _ = samples.table[joint].T
+        targets[joint] = self._token_reader.targets(sources, rows, starts, stops)
         for source, own in others:
             targets[own] = self.sources[source].targets(*samples[own].spans()[1:])
         return targets

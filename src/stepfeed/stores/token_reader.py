@@ -20,7 +20,7 @@ _sweeps = itertools.count(1)  # a sweep checks each shard that is being read onc
 
 
 class TokenReader:
-    """In every method, `numbers` has each row's index in `stores`. Arrays are contiguous int64."""
+    """In every method, `numbers` has each row's index in `stores`. Arrays are int64."""
 
     def __init__(self, stores: Sequence[OpenShards | None]) -> None:
         self.has_store = np.array([store is not None for store in stores])
@@ -55,7 +55,7 @@ class TokenReader:
 
         while (last := self._last_with_labels) >= 0:  # each store is passed only once
             if self._stores[last] is not None and self._stores[last].may_have_labels:
-                self._in_parts(numbers, rows, read)
+                self._in_parts(numbers.copy(), rows.copy(), read)  # they may be strided
                 break
             self._last_with_labels = last - 1
         return targets
@@ -63,16 +63,18 @@ class TokenReader:
     def read_spans(
         self, numbers: Ints, rows: Ints, starts: Ints, stops: Ints
     ) -> list[dict[str, Any]]:
-        samples = []
+        samples: list[dict[str, Any]] = []
 
         def read(locations: Ints, part: slice) -> None:
-            spans = self._locate(locations).tolist(), starts[part].tolist(), stops[part].tolist()
-            for (store, number, _, _, begin, length), start, stop in zip(*spans, strict=True):
-                shard = self._stores[store][number].shard
-                span = slice(begin + start, begin + min(stop, length))
-                sample = {"input_ids": shard.tokens[span].astype(np.int64)}
+            _, _, _, headers, begins, lengths = self._locate(locations).T
+            spans = headers, begins + starts[part], begins + np.minimum(stops[part], lengths)
+            shards: dict[int, TokenShard] = {}
+            for header, begin, end in zip(*(column.tolist() for column in spans), strict=True):
+                if (shard := shards.get(header)) is None:
+                    shard = shards[header] = self._shard(locations[len(samples) - part.start])
+                sample = {"input_ids": shard.tokens[begin:end].astype(np.int64)}
                 if shard.labels is not None:
-                    sample["labels"] = shard.labels[span].astype(np.int64)
+                    sample["labels"] = shard.labels[begin:end].astype(np.int64)
                 samples.append(sample)
 
         self._in_parts(numbers, rows, read)
