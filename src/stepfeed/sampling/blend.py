@@ -117,7 +117,7 @@ def _draw_exact(
     settled_at = np.zeros(count, np.int64)
     deadlines = np.empty(count, np.int64)
     waiting, eligible = np.empty((count, 2), np.int64), np.empty((count, 2), np.int64)
-    waiting_count = eligible_count = now = 0
+    waiting_count = eligible_count = now = int(np.int64(0))  # a literal would compile helpers twice
     unplaced = 0  # all sources are placed in a heap once, and after that only the chosen one
     source, pause = -1, Pause.NONE
     while pause == Pause.NONE:

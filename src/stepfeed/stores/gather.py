@@ -8,9 +8,7 @@ import numpy as np
 
 from stepfeed._jit import kernel, kernel_helper
 from stepfeed._types import IGNORED, Ints
-from stepfeed.stores.intrinsics import BLOCK, load, prefetch, select, store, widen_block
-
-Address = np.int64
+from stepfeed.stores.intrinsics import BLOCK, load, prefetch, select, store, widen_block, widen_one
 
 # Columns of `stores`. The first two are addresses of arrays: each shard's first row, and then the
 # end; and the address of each shard's header, or 0 while it is not open.
@@ -20,7 +18,7 @@ ROW_COUNT, TOKEN_COUNT, OFFSET_SHIFT, CHECKED_IN = range(4)
 TOKENS, OFFSETS, LENGTHS, LABELS, TARGETS = 4, 6, 8, 10, 12
 HEADER_SIZE = 14
 # A type is its size in bytes, negative when it is signed.
-UINT8, UINT16, UINT32, INT8, INT16, INT32 = 1, 2, 4, -1, -2, -4
+INT32 = -4
 # Columns of `locations`, which say where each row is. ROW counts from the start of its shard.
 STORE, SHARD, ROW, HEADER, BEGIN, LENGTH = range(6)
 LOCATION_SIZE = 6
@@ -48,37 +46,17 @@ def _address(header: int, array: int, index: int) -> int:
 
 
 @kernel_helper
-def _widen_as(dtype: type, source: int, count: int, out: Address, twin: Address) -> None:
+def _widen(header: int, array: int, first: int, count: int, out: np.int64, twin: np.int64) -> None:
+    """Copy `count` items of a shard's array, from `first` on, to int64 at both addresses."""
+    source, kind = _address(header, array, first), _field(header, array + 1)
     if count < BLOCK:
         for index in range(count):
-            store(out, index, load(source, index, dtype))
-            store(twin, index, load(source, index, dtype))
+            widen_one(source + abs(kind) * index, kind, out + 8 * index, twin + 8 * index)
         return
     # The last block overlaps the one before it: a scalar tail would be most of a short row's time.
     for block in range((count + BLOCK - 1) // BLOCK):
         index = min(block * BLOCK, count - BLOCK)
-        widen_block(source, index, dtype, out + 8 * index)
-        widen_block(source, index, dtype, twin + 8 * index)
-
-
-@kernel_helper
-def _widen(header: int, array: int, first: int, count: int, out: Address, twin: Address) -> None:
-    """Copy `count` items of a shard's array, from `first` on, to int64 at both addresses."""
-    source, kind = _address(header, array, first), _field(header, array + 1)
-    if kind == UINT16:
-        _widen_as(np.uint16, source, count, out, twin)
-    elif kind == INT32:
-        _widen_as(np.int32, source, count, out, twin)
-    elif kind == UINT8:
-        _widen_as(np.uint8, source, count, out, twin)
-    elif kind == UINT32:
-        _widen_as(np.uint32, source, count, out, twin)
-    elif kind == INT16:
-        _widen_as(np.int16, source, count, out, twin)
-    elif kind == INT8:
-        _widen_as(np.int8, source, count, out, twin)
-    else:
-        _widen_as(np.int64, source, count, out, twin)
+        widen_block(source + abs(kind) * index, kind, out + 8 * index, twin + 8 * index)
 
 
 @kernel

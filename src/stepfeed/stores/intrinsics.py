@@ -2,8 +2,8 @@
 
 - `load(address, index, dtype)` is `array[index]` as an int64, aligned or not.
 - `store(address, index, value)` is `array[index] = value`, in an array of int64.
-- `widen_block(address, index, dtype, out)` copies `array[index : index + BLOCK]` to the int64 at
-  the address `out`, in vector instructions.
+- `widen_one(address, kind, out, twin)` copies an integer to the int64 at two addresses. `kind` is
+  its size in bytes, negative when it is signed. `widen_block` copies `BLOCK` of them, as a vector.
 - `select(condition, a, b)` is `a if condition else b`, which LLVM must not turn into a branch.
 - `prefetch(address)` asks the processor for a cache line, and is harmless at any address.
 """
@@ -39,17 +39,26 @@ def _store(typing_context: Any, address: Any, index: Any, value: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
-def _widen_block(typing_context: Any, address: Any, index: Any, dtype: Any, out: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        item = _item(context, builder, arguments[0], arguments[1], dtype.dtype)
-        narrow = ir.VectorType(context.get_value_type(dtype.dtype), BLOCK)
-        wide = ir.VectorType(ir.IntType(64), BLOCK)
-        block = builder.load(builder.bitcast(item, narrow.as_pointer()), align=1)
-        if narrow != wide:
-            block = (builder.sext if dtype.dtype.signed else builder.zext)(block, wide)
-        builder.store(block, builder.inttoptr(arguments[3], wide.as_pointer()), align=8)
+def _widen(lanes: int) -> Any:
+    def typed(typing_context: Any, address: Any, kind: Any, out: Any, twin: Any) -> Any:
+        return types.void(*[types.int64] * 4), generate
 
-    return types.void(types.int64, types.int64, dtype, types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, kind, *outs = arguments
+        wide, done = ir.VectorType(ir.IntType(64), lanes), builder.append_basic_block()
+        switch = builder.switch(kind, done)
+        for size in (1, -1, 2, -2, 4, -4, 8, -8):
+            switch.add_case(size, case := builder.append_basic_block())
+            builder.position_at_end(case)
+            narrow = ir.VectorType(ir.IntType(8 * abs(size)), lanes)
+            items = builder.load(builder.inttoptr(address, narrow.as_pointer()), align=1)
+            items = (builder.sext if size < 0 else builder.zext)(items, wide)
+            for out in outs:
+                builder.store(items, builder.inttoptr(out, wide.as_pointer()), align=8)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return intrinsic(typed)
 
 
 def _select(typing_context: Any, condition: Any, chosen: Any, other: Any) -> Any:
@@ -75,6 +84,6 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
-widen_block: Any = intrinsic(_widen_block)
+widen_one, widen_block = _widen(1), _widen(BLOCK)
 select: Any = intrinsic(_select)
 prefetch: Any = intrinsic(_prefetch)
