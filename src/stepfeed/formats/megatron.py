@@ -58,6 +58,10 @@ class _Pair:
     count: int
     fingerprint: str
 
+    def check(self) -> None:
+        self.index.check()
+        self.tokens.check()
+
     @classmethod
     def open(cls, prefix: str) -> Self:
         dtype, count = _read_header(index := File.at(f"{prefix}.idx"))
@@ -115,4 +119,5 @@ def _map(pairs: Sequence[_Pair], shard: int) -> TokenShard:
         lengths=np.frombuffer(index, "<i4", pair.count, _HEADER.size),
         offsets=np.frombuffer(index, "<i8", pair.count, _HEADER.size + 4 * pair.count),
         name=str(pair.index),
+        check=pair.check,
     )

@@ -144,4 +144,5 @@ def _ends(array: _Array, eos: int | None, advance: Any) -> Iterator[Ints]:
 
 
 def _shard(arrays: Sequence[_Array], offsets: Sequence[Ints], number: int) -> TokenShard:
-    return TokenShard(arrays[number].map(), offsets[number], name=str(arrays[number].file))
+    file = arrays[number].file
+    return TokenShard(arrays[number].map(), offsets[number], name=str(file), check=file.check)

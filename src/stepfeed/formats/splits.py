@@ -59,7 +59,7 @@ def files_of_hub(folder: str, names: Sequence[str], settings: ReadSettings) -> l
     if len(suffixes := {suffix_of(name) for name in chosen} & RECORD_SUFFIXES) > 1:
         raise DataError(
             f"source {settings.source!r}: the split in {printable_name(folder)} has files of "
-            f"several kinds ({sorted(suffixes)}), which may be copies: choose with a glob, and set `split`"
+            f"several kinds ({sorted(suffixes)}), which may be copies: choose with a glob"
         )
     return chosen
 

@@ -117,6 +117,8 @@ def _dataset(
     _give_notices(entries, files, settings)
     kinds: dict[str, str] = reduce(merged_kinds, (entry.kinds for entry in filled))
     fields = TokenFields(kinds, tuple(n for n in kinds if n not in LABEL_FIELDS), as_given=True)
+    if kinds.get("labels") == SAMPLE:  # the same rows and sizes, but other targets
+        content = digest(content, SAMPLE)
     index = Index(
         shards=[Shard(shard_path(settings.cache, e.name), e.rows, e.first_file) for e in filled],
         files=files,

@@ -16,10 +16,9 @@ from stepfeed.collate.tokens import LABEL_FIELDS, cut
 from stepfeed.errors import DataError, StoreError
 from stepfeed.indexing import shard_format as names
 from stepfeed.storage.mapping import map_file
+from stepfeed.storage.mapping_pool import MappingCache
 from stepfeed.stores.protocol import Column, Constant
 from stepfeed.stores.tokens import TokenShard, TokenStore
-
-_MOST_OPEN_SHARDS = 4096
 
 
 class Shard(NamedTuple):
@@ -49,7 +48,7 @@ class RecordShards:
         self.fingerprint = index.fingerprint
         self._index = index
         self._starts = np.cumsum([0, *(shard.rows for shard in index.shards)])
-        self._batches: dict[int, Any] = {}
+        self._batches = MappingCache(lambda number: _open(index.shards[number]))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -94,15 +93,8 @@ class RecordShards:
     def _places(self, rows: Ints) -> Iterator[tuple[int, int]]:
         return zip(*(numbers.tolist() for numbers in self._find(rows)), strict=True)
 
-    def _batch(self, shard: int) -> Any:
-        if (batch := self._batches.get(shard)) is None:
-            if len(self._batches) >= _MOST_OPEN_SHARDS:
-                self._batches = {}
-            batch = self._batches[shard] = _open(self._index.shards[shard])
-        return batch
-
     def _record(self, shard: int, row: int) -> Any:
-        batch = self._batch(shard)
+        batch = self._batches[shard]
         within = batch[names.RECORD_ROW][row].as_py()
         packed = _view(batch[names.RECORDS][row - within].values)
         run = pa.ipc.open_stream(pa.py_buffer(packed)).read_all()
@@ -110,7 +102,7 @@ class RecordShards:
         return json.loads(record[names.JSON]) if names.JSON in record else record
 
     def _fields(self, shard: int, row: int) -> dict[str, Any]:
-        if names.FIELDS not in (batch := self._batch(shard)).schema.names:
+        if names.FIELDS not in (batch := self._batches[shard]).schema.names:
             return {}
         return dict(json.loads(_view(batch[names.FIELDS][row].values).tobytes() or "{}"))
 
@@ -175,7 +167,7 @@ class _Numbers:
         order = np.argsort(shards, kind="stable")
         for group in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
             if len(group):
-                column = self.store._batch(int(shards[group[0]]))[self.name]
+                column = self.store._batches[int(shards[group[0]])][self.name]
                 numbers[group] = _view(column)[inner[group]]
         return numbers
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._corrections import causes_since
 from stepfeed._digest import digest
 from stepfeed._seal import seal, unseal
 from stepfeed.errors import StateError, suggest
-from stepfeed.order.cursor import MEASURE, Cursor
+from stepfeed.order.cursor import MEASURE, SAMPLES, Cursor
 from stepfeed.order.describe import describe
 from stepfeed.order.order import Order
 from stepfeed.order.samplers import SAMPLERS, Sampler, changed_keys
@@ -69,8 +70,9 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, lis
             samplers.append(first)
             changes.append(f"source {source.name!r} {'starts again' if record else 'is new'}")
             continue
-        samplers.append(_restore(first, record, then, now))
         given[number] = record["given"]
+        sampler, given[number, SAMPLES] = _restore(first, record, then, now)
+        samplers.append(sampler)
         edits = _differences(record, _edits(first), ("weight", *SAMPLERS))
         changes += [f"source {source.name!r}: {edit}" for edit in edits]
     removed = {name: record for name, record in records.items() if name not in reset}
@@ -94,8 +96,8 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, lis
 
 def _restore(
     first: Sampler, record: dict[str, Any], then: dict[str, Any], now: dict[str, Any]
-) -> Sampler:
-    """Return a source's saved sampler, or refuse if its position has lost its meaning."""
+) -> tuple[Sampler, int]:
+    """Return a source's saved sampler and position, or refuse if those have lost their meaning."""
     source = first.source
 
     def refusal(reason: str) -> StateError:
@@ -109,20 +111,35 @@ def _restore(
         raise refusal("; ".join(edits) or f"one of {', '.join(_FIXED)} changed while it was away")
     if edits := changed_keys(record, first):
         raise refusal("; ".join(edits))
-    sampler = first.restore(record)
-    if record["data"] != _marks(sampler)["data"]:
+    sampler, position = first.restore(record), record["given"][SAMPLES]
+    marks, warnings = _marks(sampler), sampler.warnings(resumed=True)
+    if record.get("bytes", marks.get("bytes")) != marks.get("bytes", record.get("bytes")):
+        raise refusal("its files were edited")
+    if record["data"] != marks["data"]:
         edits = _differences(then, now, ("tokenizer",))
-        raise refusal("; ".join(edits) or "it has other data, or another field, sizes or tokenizer")
-    for warning in sampler.warnings(resumed=True):
+        causes = causes_since(record.get("reading", 1), source.dataset.corrections)
+        if causes and not edits:
+            sampler, position = first.after_correction(record, position)
+            warnings = [f"keeps its place in the epoch, but gives other samples, since {causes}"]
+        else:
+            other = "it has other data, or another field, sizes or tokenizer"
+            raise refusal("; ".join(edits) or other)
+    for warning in warnings:
         logging.getLogger("stepfeed").warning(f"stepfeed: source {source.name!r} {warning}")
-    return sampler
+    return sampler, position
 
 
 def _marks(sampler: Sampler) -> dict[str, Any]:
+    """Return what a source's data is known by. The last two are there only where they apply."""
     source, survey = sampler.source, sampler.epoch
     column = source.spec.sizes if isinstance(source.spec.sizes, str) else None
     data = digest(source.fingerprint, column, survey and (survey.pieces, survey.tokens))
-    return {"data": data[:16], "rules": _rules(source)}
+    marks: dict[str, Any] = {"data": data[:16], "rules": _rules(source)}
+    if source.dataset.corrections:
+        marks["reading"] = max(each.version for each in source.dataset.corrections)
+    if source.dataset.full_digest:
+        marks["bytes"] = source.dataset.full_digest[:16]
+    return marks
 
 
 def _rules(source: OpenSource) -> str:

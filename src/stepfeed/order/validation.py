@@ -30,6 +30,8 @@ def validate(order: Order, cursor: Cursor) -> None:
     _check_data_lasts(order, cursor)
     _warn_of_repeats(order, cursor)
     for sampler in cursor.samplers:
+        if not sampler.source.dataset.knows_targets:  # the others were checked when they opened
+            sampler.source.check_cuts()
         for warning in sampler.warnings(resumed=False):
             log.warning(f"stepfeed: source {sampler.source.name!r} {warning}")
 

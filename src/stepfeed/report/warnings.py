@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from stepfeed.order.validation import MANY_EPOCHS
 from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
 from stepfeed.report.replay import Replay
+from stepfeed.sources.source import OpenSource
 
 _EARLY = 0.9  # of the run's steps
 _MUCH_REUSE = 16
@@ -22,8 +23,8 @@ def find_warnings(
         yield str(replay.ran_out)
     for source in replay.order.sources if steps else ():
         figures = sources[source.name]
-        survey = None if source.pieces is None else source.pieces.survey
-        for warning in _of_source(figures, survey.tokens if survey else 0, steps):
+        yield from source.warnings
+        for warning in _of_source(figures, source, steps):
             yield f"source {source.name!r} {warning}"
     if lr is not None and lr.floor_at is not None and lr.floor_at + 1 < _EARLY * steps:
         yield (
@@ -44,7 +45,7 @@ def find_warnings(
         )
 
 
-def _of_source(source: SourceFigures, epoch_tokens: int, steps: int) -> Iterator[str]:
+def _of_source(source: SourceFigures, opened: OpenSource, steps: int) -> Iterator[str]:
     if not source.samples:
         yield "is never drawn: raise its weight, or remove it"
     if source.epochs is not None and source.epochs > MANY_EPOCHS:
@@ -56,6 +57,14 @@ def _of_source(source: SourceFigures, epoch_tokens: int, steps: int) -> Iterator
             f"ends early, at step {source.ends_at:,} of {steps:,}, and the mix changes there: "
             "give it more data, or less weight"
         )
-    dropped = source.dropped_tokens / max(source.dropped_tokens + epoch_tokens, 1)
+    survey = None if opened.pieces is None else opened.pieces.survey
+    dropped = source.dropped_tokens / max(
+        source.dropped_tokens + (survey.tokens if survey else 0), 1
+    )
     if dropped > _MUCH_DROPPED:
-        yield f"loses {dropped:.0%} of its tokens to max_length: raise it, or set oversize to split"
+        # A forecast reads no sample, so without a store's own word it cannot vouch for a split.
+        may_split = (
+            survey and opened.dataset.knows_targets and opened.splits_well(survey.longest_row)
+        )
+        other_fix = ", or set oversize to split" if may_split else ""
+        yield f"loses {dropped:.0%} of its tokens to max_length: raise it{other_fix}"

@@ -117,7 +117,7 @@ class OpenSource:
         survey, limit = self.pieces and self.pieces.survey, self.policy.limit
         if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
             return
-        if self.splits_well(row := survey.longest_row):
+        if self.warnings or self.splits_well(row := survey.longest_row):
             return
         if self.dataset.fields is None:
             self.contents.piece(

@@ -42,11 +42,6 @@ class TokenStore:
         shard = int(np.searchsorted(self._first_rows, row, side="right")) - 1
         return shard, row - int(self._first_rows[shard])
 
-    @property
-    def holds_only_tokens(self) -> bool:
-        """Whether `read_spans` gives all that `read` does."""
-        return type(self).read is TokenStore.read
-
     def read(self, rows: Ints, /) -> Sequence[Any]:
         return self.read_spans(rows, np.zeros(len(rows), np.int64), self.sizes[rows])
 

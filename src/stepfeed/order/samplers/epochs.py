@@ -58,6 +58,13 @@ class Epochs(Sampler):
     def restore(self, record: dict[str, Any]) -> Self:
         return type(self)(self.source, min(record[self.state_key], self.extent))
 
+    def after_correction(self, record: dict[str, Any], position: int) -> tuple[Self, int]:
+        length = len(self.pieces)  # a state has the rows of an epoch, but not their pieces
+        epoch, offset = divmod(
+            position, max(round(length * record[self.state_key] / self.extent), 1)
+        )
+        return self, epoch * length + min(offset, length)
+
     def settings(self) -> dict[str, Any]:
         epochs = self.source.spec.epochs
         return {} if epochs is None else {"epochs": describe(epochs)}
