@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +12,9 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     OMP_NUM_THREADS="1",
 )
+
+# A shell starts `make test &` with Ctrl-C ignored, and every process would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -92,11 +92,9 @@ def test_ctrl_c_ends_a_wait_and_loses_nothing():
     recipe = sliding(games, episodes=2, samples=15, count=2)
     feed = sf.Feed(recipe)
     first = ids(feed, 1)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         ids(feed)
-    signal.signal(signal.SIGINT, previous)
     games.play(5, 5)
     assert first + ids(feed) == ids_of(recipe)
 

@@ -263,8 +263,7 @@ for step in sf.Feed(recipe, collate=lambda samples: time.sleep(samples[0]), work
 @pytest.mark.parametrize("ending", ["ctrl-c", "killed"])
 def test_workers_end_with_their_trainer(ending):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    interruptible = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command = [sys.executable, "-c", interruptible + TRAINER]
+    command = [sys.executable, "-c", TRAINER]
     with subprocess.Popen(command, process_group=0, **pipes) as trainer:
         assert trainer.stdout.readline() == "started\n"
         assert len(psutil.Process(trainer.pid).children()) == 2
