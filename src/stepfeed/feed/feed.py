@@ -1,9 +1,7 @@
 """The feed: a recipe's steps, laid out and read for one rank."""
 
 import logging
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
@@ -97,7 +95,7 @@ class Feed:
         return True  # or `if feed:` would ask for the length
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None, "_closed": None, "_builder": None, "_ahead": deque()}
+        return vars(self) | {"_workers": None, "_closed": None, "_builder": None, "_ahead": []}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _closed=Event())
@@ -164,7 +162,7 @@ class Feed:
         self._cursor = cursor
         self._finished = False
         self._builder: StepBuilder | None = None
-        self._ahead: deque[Planned] = deque()
+        self._ahead: list[Planned] = []
         if self._workers is not None:
             self._workers.discard()
 
@@ -172,35 +170,42 @@ class Feed:
         try:
             while not closed.is_set():
                 try:
-                    step = self._next(closed)
-                except Exception:
+                    made = self._next(closed)
+                except Exception as error:
+                    _raise_interrupt(error)
                     if closed.is_set():  # the wait or the worker was cut short on purpose
                         return
                     raise
-                if step is None:
+                if made is None:
+                    self._finished = True
                     return
+                step, cursor = made
+                finished = cursor.step == self._length or self._order.is_over(cursor)
+                # Python handles Ctrl-C only at a call or a loop's turn. With neither between here
+                # and the trainer's loop body, the state moves only if the step arrives.
+                self._cursor, self._finished = cursor, finished
                 yield step
         finally:  # also when the trainer leaves its loop, or fails in it
             self._stop_workers()
 
-    def _next(self, closed: Event) -> Step | None:
+    def _next(self, closed: Event) -> tuple[Step, Cursor] | None:
+        """Return the next step and the cursor after it, without moving the feed."""
+        if self._workers is not None and self._workers.are_inherited:
+            self._stop_workers()
         builder = self._builder or self._begin()
         ahead = self._ahead
-        planned = ahead.popleft() if ahead else self._prepare(builder, self._cursor, closed)
+        planned = ahead.pop(0) if ahead else self._prepare(builder, self._cursor, closed)
         if planned is None:
-            self._finished = True
             return None
-        # What cannot be had yet, or fails, is left for the trainer's own request to meet.
-        with suppress(Exception):
+        try:
             while len(ahead) < 2 * self._worker_count:
                 last = ahead[-1] if ahead else planned
                 if (following := self._prepare(builder, last.step_range.after, None)) is None:
                     break
                 ahead.append(following)
-        step = builder.finish(planned)
-        self._cursor = planned.step_range.after
-        self._finished = self._cursor.step == self._length or self._order.is_over(self._cursor)
-        return step
+        except Exception as error:  # it will come again when the trainer asks for that step
+            _raise_interrupt(error)
+        return builder.finish(planned), planned.step_range.after
 
     def _begin(self) -> StepBuilder:
         order, cursor = self._order, self._cursor
@@ -223,10 +228,20 @@ class Feed:
             from stepfeed.feed.workers import Workers
 
             self._workers = Workers(self._reader, self._worker_count)
-        planned.data = self._workers.submit(step_range.samples, planned.micro_batches).result
+        planned.data = self._workers.submit(step_range.samples, planned.micro_batches)
         return planned
 
     def _stop_workers(self) -> None:
-        workers, self._workers, self._ahead = self._workers, None, deque()
+        # This may run as the interpreter exits, when the module's globals are gone.
+        workers, self._workers, self._ahead = self._workers, None, []
         if workers is not None:
             workers.close()
+
+
+def _raise_interrupt(error: BaseException) -> None:
+    """Raise the Ctrl-C behind an error, if any. In a Numba kernel it becomes a SystemError."""
+    for _ in range(8):  # causes may form a ring
+        cause = error.__cause__ or error
+        if isinstance(error, SystemError) and isinstance(cause, KeyboardInterrupt | SystemExit):
+            raise cause from None
+        error = cause

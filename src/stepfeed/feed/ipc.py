@@ -27,7 +27,8 @@ def pack(value: object) -> Packed:
     arrays: list[pickle.PickleBuffer] = []
     rest = io.BytesIO()
     _Pickler(rest, 5, buffer_callback=arrays.append).dump(value)
-    return [rest.getbuffer(), *(array.raw() for array in arrays)]
+    # Not `getbuffer`: Python 3.12 and 3.13 fail when they collect a cycle that holds its view.
+    return [memoryview(rest.getvalue()), *(array.raw() for array in arrays)]
 
 
 def unpack(parts: Packed) -> Any:

@@ -29,6 +29,17 @@ from stepfeed.stores.checked import failure
 # A fork shares the dataset's memory and pickles nothing, but is only safe on Linux.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _SECONDS_BETWEEN_CHECKS = 0.25
+_NAME = "stepfeed-worker"
+
+
+def _disown_workers() -> None:
+    """Or `multiprocessing` would kill the parent's workers when a forked child exits."""
+    children = getattr(multiprocessing.process, "_children", set())
+    children -= {child for child in children if child.name == _NAME}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_workers)
 
 
 class ReadingProcess:
@@ -48,7 +59,7 @@ class ReadingProcess:
         self._process = context.Process(
             target=_serve,
             args=(reader, far_end, self._loading, os.getpid()),
-            name="stepfeed-worker",
+            name=_NAME,
             daemon=True,
         )
         with far_end:

@@ -8,8 +8,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -22,38 +22,30 @@ from stepfeed.feed.reader import Reader
 _SECONDS_TO_STOP = 5  # a thread that waits on a dead network cannot be interrupted
 
 _Read = Callable[[Samples, Sequence[MicroBatch]], list[Any]]
+# Not a `Future`, whose lock stays held if Ctrl-C comes at the wrong moment.
+_Reply = SimpleQueue[list[Any] | BaseException]
 
 
 class _Task(NamedTuple):
     samples: Samples
     micro_batches: Sequence[MicroBatch]
-    future: Future[list[Any]]
+    reply: _Reply
 
 
 _Tasks = SimpleQueue[_Task | None]  # None tells one thread to stop
-
-
-class Pending:
-    """The data of one step, on its way."""
-
-    def __init__(self, futures: Sequence[Future[list[Any]]]) -> None:
-        self._futures = futures
-
-    def result(self) -> list[Any]:
-        """Wait, and return what `Reader.read` would, or raise what it would."""
-        return [data for future in self._futures for data in future.result()]
 
 
 class Workers:
     """Runs `reader.read` in the background. The caller bounds how much is under way."""
 
     def __init__(self, reader: Reader, count: int) -> None:
+        self._owner = os.getpid()
         self._tasks: _Tasks = SimpleQueue()
         self._processes: list[ReadingProcess] = []
         threads: list[threading.Thread] = []
         # Also runs when this object is collected, and when the interpreter exits.
         self._stop = weakref.finalize(
-            self, _stop, os.getpid(), self._tasks, threads, self._processes
+            self, _stop, self._owner, self._tasks, threads, self._processes
         )
         try:
             for _ in range(count if reader.runs_python else 0):  # before any thread: they fork
@@ -69,15 +61,23 @@ class Workers:
             self.close()
             raise
 
-    def submit(self, samples: Samples, micro_batches: Sequence[MicroBatch]) -> Pending:
+    @property
+    def are_inherited(self) -> bool:
+        """Whether this is a forked copy, which has none of the threads."""
+        return os.getpid() != self._owner
+
+    def submit(
+        self, samples: Samples, micro_batches: Sequence[MicroBatch]
+    ) -> Callable[[], list[Any]]:
+        """Start reading a step. Returns a function that waits for its data; call it once."""
         if not self._stop.alive:
             raise WorkerError("the workers are closed")
         # Processes share a step between them, so that even the first comes soon.
         parts = [[micro] for micro in micro_batches] if self._processes else [list(micro_batches)]
-        tasks = [_Task(samples, part, Future()) for part in parts]
+        tasks = [_Task(samples, part, SimpleQueue()) for part in parts]
         for task in tasks:
             self._tasks.put(task)
-        return Pending([task.future for task in tasks])
+        return partial(_wait_for, tasks)
 
     def discard(self) -> None:
         """Drop all work that has not begun."""
@@ -88,20 +88,28 @@ class Workers:
         self._stop()
 
 
+def _wait_for(tasks: Sequence[_Task]) -> list[Any]:
+    data = []
+    for task in tasks:
+        if isinstance(reply := task.reply.get(), BaseException):
+            raise reply
+        data += reply
+    return data
+
+
 def _work(tasks: _Tasks, read: _Read) -> None:
     while (task := tasks.get()) is not None:
-        if task.future.set_running_or_notify_cancel():
-            try:
-                task.future.set_result(read(task.samples, task.micro_batches))
-            except BaseException as error:
-                task.future.set_exception(error)
+        try:
+            task.reply.put(read(task.samples, task.micro_batches))
+        except BaseException as error:
+            task.reply.put(error)
         del task  # or an idle worker would keep its last batch alive
 
 
 def _cancel(tasks: _Tasks) -> None:
     with suppress(Empty):
         while (task := tasks.get_nowait()) is not None:
-            task.future.cancel()
+            task.reply.put(WorkerError("the workers were stopped before they read this step"))
         tasks.put(None)
 
 
