@@ -1,22 +1,71 @@
-"""A progress bar that counts things."""
+"""Progress on standard error: a bar on a terminal, and a line now and then in a log."""
 
+import logging
+import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+
+Advance = Callable[[int], None]
+
+_SECONDS_BETWEEN_LINES = 20
 
 
 @contextmanager
 def progress_bar(
-    title: str, total: int | None, *, shown: bool, transient: bool = False
-) -> Iterator[Callable[[int], None]]:
-    """Show a bar on stderr while the block runs. Yields what adds to its count."""
-    if not shown:
-        yield lambda done: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    title: str, total: int | None, *, unit: str = "bytes", delay: float = 0, force: bool = False
+) -> Iterator[Advance]:
+    """Show progress while the block runs. Yields a function that adds to the count.
 
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=transient, redirect_stdout=False) as bar:
-        yield partial(bar.advance, bar.add_task(title, total=total))
+    Args:
+        delay: for work that is mostly quick. Nothing is shown for this many seconds after the
+            first count, and the bar is cleared at the end.
+        force: draw the bar even into a file.
+    """
+    has_bar = force or bool(sys.stderr and sys.stderr.isatty())
+    if has_bar and not delay:
+        with _bar(title, total, unit, transient=False) as advance_bar:
+            yield advance_bar
+        return
+    done = 0
+    shown: Advance | None = None
+    due = None if delay else time.monotonic() + _SECONDS_BETWEEN_LINES
+
+    def advance(amount: int) -> None:
+        nonlocal done, shown, due
+        done += amount
+        due = due or time.monotonic() + delay
+        if shown is not None:
+            shown(amount)
+        elif time.monotonic() >= due and has_bar:
+            shown = stack.enter_context(_bar(title, total, unit, transient=True))
+            shown(done)
+        elif time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            count = f"{done / 1e6:,.0f} MB" if unit == "bytes" else f"{done:,} {unit}"
+            share = f"{min(done / total, 1):.0%}" if total else count
+            logging.getLogger("stepfeed").warning("stepfeed: %s: %s", title, share)
+
+    with ExitStack() as stack:
+        yield advance
+
+
+@contextmanager
+def _bar(title: str, total: int | None, unit: str, transient: bool) -> Iterator[Advance]:
+    from rich import progress
+    from rich.console import Console
+
+    in_bytes = progress.DownloadColumn(), progress.TransferSpeedColumn()
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        *(in_bytes if unit == "bytes" else [progress.MofNCompleteColumn()]),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        transient=transient,
+        redirect_stdout=False,
+    ) as bar:
+        job = bar.add_task(title, total=total)
+        yield partial(bar.advance, job)
+        bar.update(job, completed=total)

@@ -5,6 +5,7 @@ A drop-in for the module of this name in the Berkeley Neural Parser.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -82,7 +83,8 @@ class Mapper:
         waiting = _sub_batches(costs, max_cost)[::-1]
         results: list[Any] = [None] * len(costs)
         too_costly = math.inf
-        with progress_bar("items", len(costs), shown=self.progress) as advance:
+        bar = progress_bar("items", len(costs), unit="items", force=True)
+        with bar if self.progress else nullcontext(lambda done: None) as advance:
             while waiting:
                 ids = waiting.pop()
                 cost = len(ids) * costs[ids[-1]]

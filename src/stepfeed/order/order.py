@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from threading import Event
 
 import numpy as np
 
+from stepfeed._progress import Advance, progress_bar
 from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.errors import SettingError
@@ -20,6 +22,13 @@ from stepfeed.sampling.credits import Credits
 from stepfeed.sources.source import open_sources
 
 _REPLAYED_AT_ONCE = 2**14  # samples; more would leave the processor's cache
+_QUIET_SECONDS = 1.0
+
+
+def replay_bar(first: int, stop: int) -> AbstractContextManager[Advance]:
+    """Show the progress of a replay from step `first` to `stop`, once it has taken a while."""
+    total = None if stop == ENDLESS else stop - first
+    return progress_bar("replaying sizes", total, unit="steps", delay=_QUIET_SECONDS)
 
 
 class RanOutError(SettingError):
@@ -98,8 +107,10 @@ class Order:
 
     def advance(self, cursor: Cursor, stop: int = ENDLESS, closed: Event | None = None) -> Cursor:
         """Return the place just before step `stop`, or the run's end if that comes first."""
-        for step_range in self.replay(cursor, stop, closed):
-            cursor = step_range.after
+        with replay_bar(cursor.step, stop) as count:
+            for step_range in self.replay(cursor, stop, closed):
+                cursor = step_range.after
+                count(len(step_range.ends))
         return cursor
 
     def may_be_drawn(self, source: int) -> bool:

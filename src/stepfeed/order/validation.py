@@ -70,11 +70,8 @@ def _check_data_lasts(order: Order, cursor: Cursor) -> None:
             assured += supply
         if assured >= most_needed or not len(doubtful):
             return
-    stop = int(doubtful[-1]) + 1
-    if stop - cursor.step > 10_000:
-        log.warning(f"stepfeed: replaying sizes, to check that the data lasts {stop:,} steps")
     with suppress(NotReadyError):
-        order.advance(cursor, stop)
+        order.advance(cursor, int(doubtful[-1]) + 1)
 
 
 def _is_foreseeable(curve: Curve) -> bool:

@@ -9,13 +9,13 @@ from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
 from stepfeed.feed.step_builder import check_layout
 from stepfeed.order import run_length
-from stepfeed.order.order import Order
+from stepfeed.order.order import Order, replay_bar
 from stepfeed.order.samplers.base import ENDLESS
 from stepfeed.order.validation import check_step_sizes
 from stepfeed.recipe.model import Recipe
 from stepfeed.report import figures
 from stepfeed.report.figures import RunFigures
-from stepfeed.report.replay import Replay, replay_bar
+from stepfeed.report.replay import Replay
 from stepfeed.report.tables import as_text
 from stepfeed.report.warnings import find_warnings
 

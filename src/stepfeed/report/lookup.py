@@ -13,10 +13,9 @@ from stepfeed.errors import SettingError, suggest
 from stepfeed.feed.reader import reader_of
 from stepfeed.feed.step_builder import lay_out
 from stepfeed.order.cursor import Cursor, StepRange
-from stepfeed.order.order import Order
+from stepfeed.order.order import Order, replay_bar
 from stepfeed.order.run_length import learning_rate, rate_at
 from stepfeed.order.samplers.base import NotReadyError
-from stepfeed.report.replay import replay_bar
 from stepfeed.tokenization.tokenizer import load_tokenizer
 
 

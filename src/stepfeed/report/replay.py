@@ -1,14 +1,11 @@
 """Going through a run's sizes in bounded memory, and keeping what a forecast needs."""
 
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from stepfeed._progress import progress_bar
 from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.batching.layout import Layout
@@ -16,7 +13,7 @@ from stepfeed.batching.plan import Plan
 from stepfeed.feed.step_builder import lay_out
 from stepfeed.order.cursor import MEASURE, StepRange
 from stepfeed.order.order import Order, RanOutError
-from stepfeed.order.samplers.base import ENDLESS, NotReadyError
+from stepfeed.order.samplers.base import NotReadyError
 from stepfeed.order.samplers.windows import open_window
 from stepfeed.report.static import static_plan
 
@@ -44,15 +41,6 @@ class Example(NamedTuple):
     samples: Samples
     planned: Plan
     static: Plan
-
-
-def replay_bar(first: int, stop: int) -> AbstractContextManager[Callable[[int], None]]:
-    """Show the steps that have been replayed, if a person is watching."""
-    total, shown = (
-        None if stop == ENDLESS else stop - first,
-        bool(sys.stderr and sys.stderr.isatty()),
-    )
-    return progress_bar("replaying steps", total, shown=shown, transient=True)
 
 
 class Replay:
