@@ -179,3 +179,10 @@ def test_an_index_of_format_1_still_opens(tmp_path):
     assert samples_of(store)[1]["score"] == store.column("score")[[1]] == 2.5
     assert store.origin(1) == f"{root}/data/b.jsonl, line 2"
     assert store.losses() == {"bad_records": 1}
+
+
+def test_only_what_was_left_long_ago_is_swept_away(root):
+    old, recent = (write(root / f"cache/partial/{name}.partial", "") for name in "ab")
+    os.utime(old, (0, 0))
+    watched(root, verify=True)
+    assert (old.exists(), recent.exists()) == (False, True)

@@ -200,3 +200,15 @@ tasks.write_listing = hang_once
 def test_a_bad_dask_address_is_explained():
     with pytest.raises(StoreError, match="no Dask scheduler answers"), dask_executor("x://y"):
         pass
+
+
+@pytest.mark.parametrize("flock", ["pass", "raise OSError(errno.ENOLCK, 'No locks available')"])
+def test_machines_whose_locks_do_not_hold_each_get_the_index(start, tmp_path, flock):
+    no_locks = f"import errno, fcntl\ndef flock(*_): {flock}\nfcntl.flock = flock\n"
+    write(tmp_path / "train.py", no_locks + SCRIPT)
+    slow = start(pause_at=2)
+    assert slow.stdout.readline() == "paused\n"
+    quick, notices = start().communicate()
+    assert ("file locks do not work" in notices and "No locks" in notices) == (flock != "pass")
+    assert slow.communicate("\n")[0].split()[1:] == quick.split()[1:]
+    assert start().communicate()[0].split() == ["0", "400", quick.split()[2]]
