@@ -71,7 +71,7 @@ def _warn_of_texts(names: list[str], settings: ReadSettings) -> None:
 def has_usual_names(names: Any, shape: Shape, settings: ReadSettings) -> bool:
     """Return whether token samples with these fields need no renaming."""
     wanted = ("input_ids", *(settings.keep or ()))
-    return (
+    return settings.field is None or (
         shape.names == ("input_ids",)
         and all(name in names for name in wanted)
         and all(match_name(names, name) in (name, None) for name in LABEL_FIELDS)

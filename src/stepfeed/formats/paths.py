@@ -63,7 +63,7 @@ def _names_data(name: str) -> bool:
     name = next(_expand_ranges(name))
     if exists(name) or exists(f"{name}.idx"):
         return True
-    with suppress(StepfeedError, re.error):
+    with suppress(StepfeedError, ValueError, re.error):
         return bool(WILDCARD.search(name) and "**" not in name and any(glob(name, ".")))
     return False
 
@@ -110,14 +110,14 @@ class _Finder:
         names, folders = self._glob(pattern, str(Path.cwd()))
         if Path(pattern).name == "**":
             return names
-        had_files, found = bool(names), set(names)
+        found = set(names)
         for folder in folders:
-            parts = set(self._glob("**", folder)[0]).difference(found)
             # Spark and pandas write a table as a folder with a file's name.
-            if parts and (suffix_of(folder) in RECORD_SUFFIXES or not had_files):
-                found.update(self._of_one_kind(folder, sorted(parts)))
-                self.corrections.update([Correction.FOLDER_OF_PARTS] * had_files)
-            elif parts:
+            if suffix_of(folder) in RECORD_SUFFIXES or not names:
+                if parts := sorted(set(self._glob("**", folder)[0]).difference(found)):
+                    found.update(self._of_one_kind(folder, parts))
+                    self.corrections.update([Correction.FOLDER_OF_PARTS] if names else [])
+            elif "**" not in pattern and Path(folder) != self._settings.cache:
                 logging.getLogger("stepfeed").warning(
                     f"stepfeed: {self._source}: {printable_name(pattern)} matches files, so the "
                     f"folder {printable_name(folder)} is left out: use ** to take its files too"
