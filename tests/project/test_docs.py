@@ -15,8 +15,12 @@ import pytest
 import stepfeed as sf
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(```|<!-- )(python|yaml|console)\n(.*?)^(?:```|-->)", re.M | re.S)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def script_of(page):
@@ -32,7 +36,7 @@ def script_of(page):
     return "\n".join(set_up + lines)
 
 
-@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=name_of)
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text(script_of(page))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -46,7 +50,7 @@ def test_the_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
@@ -58,14 +62,12 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
-    ] == []
+    assert [name for name in map(name_of, PAGES[1:]) if name not in PAGES[0].read_text()] == []
 
 
 def test_every_public_name_and_recipe_key_is_in_the_manual():
     interface, recipe = (
-        (ROOT / "docs" / name).read_text() for name in ("interface.md", "recipe.md")
+        (ROOT / "docs/reference" / name).read_text() for name in ("interface.md", "recipe.md")
     )
     assert [name for name in sf.__all__ + sf.schedules.__all__ if f"`{name}" not in interface] == []
     keys = [
