@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._limits import checked_ranks
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.assign import Assignment, assign, slots_bound
 from stepfeed.batching.checks import (
@@ -213,7 +214,7 @@ def plan_step(
     [[[0], [3]], [[1], [2]]]
     """
     lengths, targets = checked_samples(lengths, targets, layout)
-    dp_size = whole_number("dp_size", dp_size)
+    dp_size = checked_ranks(whole_number("dp_size", dp_size))
     weights = loss_weights(targets, loss_per)
     numbers = None if groups is None else number_groups(groups, len(lengths))
     assignment = assign(lengths, layout, dp_size, numbers)

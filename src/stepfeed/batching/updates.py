@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._limits import checked_ranks
 from stepfeed._random import derive_key, random_word
 from stepfeed._types import Ints
 from stepfeed.batching.assign import Assignment, assign
@@ -54,7 +55,7 @@ def plan_updates(
     loss_weights(targets, loss_per)  # refuses a bad `loss_per` now, not at the first update
     numbers = None if groups is None else number_groups(groups, len(lengths))
     rollout = _Rollout(
-        lengths, targets, numbers, layout, whole_number("dp_size", dp_size), loss_per
+        lengths, targets, numbers, layout, checked_ranks(whole_number("dp_size", dp_size)), loss_per
     )
     seed, epochs = whole_number("seed", seed, least=0), whole_number("epochs", epochs)
     keys = (derive_key("updates", seed, epoch) if shuffle else None for epoch in range(epochs))

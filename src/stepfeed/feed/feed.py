@@ -6,6 +6,7 @@ from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
+from stepfeed._limits import MAX_RANK_TOKENS, MAX_WORKERS
 from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
 from stepfeed.errors import SettingError, UnknownLengthError
@@ -14,7 +15,7 @@ from stepfeed.feed.reader import Collate, reader_of
 from stepfeed.feed.step import Step
 from stepfeed.feed.step_builder import Planned, StepBuilder, check_layout
 from stepfeed.order import run_length, state
-from stepfeed.order.cursor import Cursor
+from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.order import Order
 from stepfeed.order.samplers.windows import WindowView, find_window
 from stepfeed.order.validation import validate
@@ -56,6 +57,8 @@ class Feed:
         check_ranks(dp_rank, dp_size)
         self._ranks = dp_rank, dp_size, group
         self._worker_count = whole_number("workers", workers, 0)
+        if self._worker_count > MAX_WORKERS:
+            raise SettingError(f"workers is over the limit of {MAX_WORKERS:,}: use one a core")
         self._layout = layout = layout or Layout(_NO_BUDGET)
         self._order = order = Order(recipe)
         check_layout(order, layout)
@@ -221,6 +224,7 @@ class Feed:
         if (step_range := self._order.after(cursor, closed)) is None:
             return None
         planned = builder.plan(step_range)
+        _check_tokens(self._order, step_range, planned.plan.dp_size)
         if not self._worker_count:
             planned.data = partial(self._reader.read, step_range.samples, planned.micro_batches)
             return planned
@@ -236,6 +240,19 @@ class Feed:
         workers, self._workers, self._ahead = self._workers, None, []
         if workers is not None:
             workers.close()
+
+
+def _check_tokens(order: Order, step_range: StepRange, dp_size: int) -> None:
+    """Refuse a step too large to read. Sizes that the user gives may be in any unit, and pass."""
+    before, after, most = step_range.before, step_range.after, MAX_RANK_TOKENS * dp_size
+    if after.tokens - before.tokens > most:
+        specs = (source.spec for source in order.sources)
+        are_tokens = [spec.sizes is None and not hasattr(spec.data, "sizes") for spec in specs]
+        if (tokens := int((after.given - before.given)[are_tokens, TOKENS].sum())) > most:
+            raise SettingError(
+                f"step {before.step:,} holds {tokens:,} tokens, over the limit of "
+                f"{MAX_RANK_TOKENS:,} for each rank: lower {order.steering.size_key}"
+            )
 
 
 def _raise_interrupt(error: BaseException) -> None:

@@ -5,6 +5,7 @@ import sys
 from numbers import Integral
 from typing import Any
 
+from stepfeed._limits import checked_ranks
 from stepfeed.errors import SettingError
 
 # What torchrun and its kin, Open MPI, MPICH and srun set.
@@ -21,6 +22,7 @@ def check_ranks(rank: int | None, size: int | None) -> None:
         whole = isinstance(value, Integral) and not isinstance(value, bool)
         if value is not None and not (whole and value >= least):
             raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    checked_ranks(size or 1)
     if rank is not None and size is not None and rank >= size:
         raise SettingError(f"dp_rank is {rank}, but dp_size {size} has ranks 0 to {size - 1}")
 

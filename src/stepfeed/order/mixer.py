@@ -5,6 +5,7 @@ from threading import Event
 
 import numpy as np
 
+from stepfeed._limits import MAX_STEP_SAMPLES, too_many_samples
 from stepfeed._random import derive_key
 from stepfeed._samples import START, STOP, Samples
 from stepfeed._types import Floats, Ints
@@ -91,6 +92,8 @@ class Mixer:
                 credits, weights, rule, queues.table, queues.pending, cutter, self._picks, work.cuts
             )
             work.parts.append(queues.samples.take(self._picks[: cutter[blend.PICKED]], axis=0))
+            if cutter[DRAWN] > MAX_STEP_SAMPLES:
+                work.check_steps()
             if pause == Pause.DONE:
                 continue
             if pause == Pause.TOO_BIG:
@@ -141,15 +144,15 @@ class Mixer:
         if position >= sampler.stop:
             return 1
         if self._next_steps.get(source, ())[:2] != (position, size):
-            count = 256 if self._counts_tokens else size
+            count = 256 if self._counts_tokens else min(size, MAX_STEP_SAMPLES + 1)
             table = sampler.table(source, position, count)
             while self._counts_tokens:
                 tokens = np.cumsum(table[:, STOP] - table[:, START])
                 fit = int(tokens.searchsorted(size, side="right"))
-                if fit < count:
+                if fit < count or count > MAX_STEP_SAMPLES:  # refused if it is drawn
                     table = table[: max(fit, 1)]
                     break
-                count *= 4
+                count = min(4 * count, MAX_STEP_SAMPLES + 1)
                 table = sampler.table(source, position, count)
             measure = int(self._measures[source].whole(table, position, self.cursor.scale).sum())
             self._next_steps[source] = position, size, measure
@@ -166,6 +169,10 @@ class _Work:
         self.cuts = np.empty(steps, np.int64)
         self.parts: list[Ints] = []
         self.opened: list[Sampler] = []
+
+    def check_steps(self) -> None:
+        if np.diff(self.ends(), prepend=0).max() > MAX_STEP_SAMPLES:
+            raise too_many_samples(self.size, bool(self.cutter[blend.CAP_IS_TOKENS]))
 
     def table(self) -> Ints:
         return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)

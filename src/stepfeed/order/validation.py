@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from stepfeed._limits import MAX_STEP_SAMPLES, too_many_samples
 from stepfeed._types import Floats
 from stepfeed.order.cursor import SAMPLES, Cursor
 from stepfeed.order.order import Order
@@ -48,6 +49,18 @@ def check_step_sizes(order: Order, cursor: Cursor) -> None:
                 least = as_count(steering.size_key, sizes.min(), int(steps[sizes.argmin()]))
         if steering.counts_tokens:
             source.check_fit("tokens_per_step", least)
+    _check_largest_step(order, cursor)
+
+
+def _check_largest_step(order: Order, cursor: Cursor) -> None:
+    """Refuse a step size that endless sources would fill past the limit. `Mixer` finds the rest."""
+    steering = order.steering
+    drawn = [each for number, each in enumerate(cursor.samplers) if order.may_be_drawn(number)]
+    if _is_foreseeable(steering.size) and all(sampler.stop == ENDLESS for sampler in drawn):
+        size = _at(steering.size, _telling_steps(order, cursor, [steering.size])).max()
+        longest = max(sampler.source.longest or ENDLESS for sampler in drawn)
+        if size // (longest if steering.counts_tokens else 1) > MAX_STEP_SAMPLES:
+            raise too_many_samples(int(min(size, ENDLESS)), steering.counts_tokens)
 
 
 def _check_data_lasts(order: Order, cursor: Cursor) -> None:

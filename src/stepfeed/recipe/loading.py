@@ -1,6 +1,5 @@
 """A recipe file -> a recipe, with errors that give the file and line."""
 
-import codecs
 import glob
 import json
 from collections.abc import Callable
@@ -9,14 +8,16 @@ from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode
+from ruamel.yaml.nodes import MappingNode, Node
 
+from stepfeed._limits import MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES
 from stepfeed.errors import KeyedError, SettingError
 
 Built = TypeVar("Built")
 
 FORMAT = 1
-_LARGEST_FILE = 16 * 2**20
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_RECIPE_DEPTH} levels: flatten it"
+_LARGEST = f"{MAX_RECIPE_BYTES >> 20} MB"
 
 
 def load(build: Callable[..., Built], path: Path) -> Built:
@@ -34,16 +35,16 @@ def load(build: Callable[..., Built], path: Path) -> Built:
 def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(_LARGEST_FILE + 1)
+            raw = file.read(MAX_RECIPE_BYTES + 1)
     except OSError as error:
         raise SettingError(f"cannot read the recipe {path}: {error.strerror}") from None
-    if len(raw) > _LARGEST_FILE:
-        raise SettingError(f"{path} is over 16 MB: pass the recipe, not the data")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if len(raw) > MAX_RECIPE_BYTES:
+        raise SettingError(f"{path} is over {_LARGEST}, the limit: pass the recipe, not the data")
+    encoding = json.detect_encoding(raw)
     try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        return raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
         raise SettingError(f"{path}, line {line}: not UTF-8 text: save it as UTF-8") from None
 
 
@@ -51,8 +52,12 @@ def _parse(path: Path, text: str) -> dict[Any, Any]:
     try:
         if path.suffix.lower() == ".json":
             settings = json.loads(text, object_pairs_hook=_without_repeats)
+            _check_size(settings, len(text))
         else:
-            settings = YAML(typ="safe", pure=True).load(text)
+            yaml = YAML(typ="safe", pure=True)
+            root = yaml.compose(text)
+            _check_size(root, len(text))  # first, since `<<` copies what its aliases name
+            settings = root and yaml.constructor.construct_document(root)
     except json.JSONDecodeError as error:
         raise SettingError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except MarkedYAMLError as error:
@@ -62,11 +67,36 @@ def _parse(path: Path, text: str) -> dict[Any, Any]:
             problem += "; put a glob that starts with * in quotes"
         raise SettingError(f"{path}, line {mark.line + 1}: not valid YAML: {problem}") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error).partition("\n")[0]
         raise SettingError(f"{path}: cannot be read as a recipe: {reason}") from None
     if not isinstance(settings, dict):
         raise SettingError(f"{path}, line 1: a recipe is a mapping, with keys such as `sources`")
     return settings
+
+
+def _check_size(root: Any, written: int) -> None:
+    """Walk JSON values or YAML nodes level by level, following an alias each time it occurs."""
+    level, values, characters = [root], 0, 0
+    for _ in range(MAX_RECIPE_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            content = item.value if isinstance(item, Node) else item
+            if isinstance(content, str):
+                characters += len(content)
+            elif isinstance(content, list | dict):
+                values += len(content)
+                if isinstance(item, MappingNode):
+                    content = [node for pair in content for node in pair]
+                below += content.values() if isinstance(content, dict) else content
+            # Without aliases, a file has fewer values than characters.
+            if values > max(MAX_RECIPE_VALUES, written) or characters > MAX_RECIPE_BYTES:
+                raise ValueError(
+                    f"its aliases expand to over the limit of {MAX_RECIPE_VALUES:,} values or "
+                    f"{_LARGEST}: use fewer aliases within aliases"
+                )
+        if not (level := below):
+            return
+    raise ValueError(_TOO_DEEP)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

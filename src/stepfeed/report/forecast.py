@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from stepfeed._limits import checked_ranks
 from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
 from stepfeed.feed.step_builder import check_layout
@@ -52,7 +53,7 @@ def forecast(
     >>> run.tokens, run.sources["tiny"].epochs
     (60, 5.0)
     """
-    dp_size = whole_number("dp_size", dp_size)
+    dp_size = checked_ranks(whole_number("dp_size", dp_size))
     order = Order(recipe)
     if layout is not None:
         check_layout(order, layout)

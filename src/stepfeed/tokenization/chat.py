@@ -10,14 +10,14 @@ from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy as np
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from stepfeed.errors import SettingError
+from stepfeed.tokenization.sandbox import Sandbox, TemplateLimitError
 from stepfeed.tokenization.shapes import BadRecordError
 from stepfeed.tokenization.tokenizer import Tokenizer
 
@@ -46,13 +46,15 @@ def encode_chat(
 
     def render(messages: Sequence[Message], prompt: bool = False) -> str:
         try:
-            return template.render(
+            return template(
                 messages=messages,
                 tools=tools or None,
                 documents=None,
                 add_generation_prompt=prompt,
                 **tokenizer.special_tokens,
             )
+        except TemplateLimitError:
+            raise  # not a bad record, or each one would be tried and skipped
         except Exception as error:  # a template is a program, and may fail in any way
             raise BadRecordError(f"the chat template refuses it ({error!r:.200})") from error
 
@@ -156,7 +158,7 @@ class _Generation(Extension):
 
 
 @lru_cache(maxsize=8)
-def _compile(source: str) -> Template:
+def _compile(source: str) -> Callable[..., str]:
     """Templates come from the hub, so they run in the sandbox."""
 
     def refuse(reason: str) -> NoReturn:
@@ -165,12 +167,12 @@ def _compile(source: str) -> Template:
     def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    environment = ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=refuse, strftime_now=lambda f: _TODAY.strftime(f))
     try:
-        return environment.from_string(source)
-    except TemplateError as error:
+        return environment.limited(source)
+    except (TemplateError, RecursionError, SyntaxError) as error:  # the last two, if nested deeply
         raise SettingError(f"the tokenizer's chat template is not valid Jinja: {error}") from error

@@ -1,0 +1,36 @@
+"""Stated limits, set well above real use. Past one, an error names it before anything runs away."""
+
+from stepfeed.errors import SettingError
+
+MAX_RECIPE_BYTES = 16 * 2**20  # of its file, and of its text with every YAML alias expanded
+MAX_RECIPE_VALUES = 1_000_000  # that YAML aliases may expand it to
+MAX_RECIPE_DEPTH = 32
+MAX_FOLDER_DEPTH = 64
+
+MAX_TEMPLATE_SOURCE = 1_000_000  # characters of a chat template
+# These three are for rendering one chat.
+MAX_TEMPLATE_OPERATIONS = 2_000_000  # loop turns and filtered items; a call counts as 5
+MAX_TEMPLATE_VALUE = 16_000_000  # characters in any one value, the result included
+MAX_TEMPLATE_TEXT = 256_000_000  # characters in all values together
+
+MAX_STEP_SAMPLES = 10_000_000  # that a step really holds, whatever its size is set to
+MAX_RANK_TOKENS = 2**30  # that a step really holds for each rank
+MAX_RANKS = 2**20
+MAX_WORKERS = 1024
+
+
+def checked_ranks(dp_size: int) -> int:
+    if dp_size > MAX_RANKS:
+        raise SettingError(
+            f"dp_size is {dp_size:,}, over the limit of {MAX_RANKS:,} ranks: "
+            "give the number of data-parallel processes"
+        )
+    return dp_size
+
+
+def too_many_samples(size: int, counts_tokens: bool) -> SettingError:
+    key = "tokens_per_step" if counts_tokens else "samples_per_step"
+    return SettingError(
+        f"{key} is {size:,}, so a step would hold more than the limit of {MAX_STEP_SAMPLES:,} "
+        "samples: lower it. It is the size of one optimizer step, not of the run"
+    )
