@@ -103,7 +103,7 @@ def plan(
     quadratic_cost: options.QuadraticCost = None,
     dp_size: options.DpSize = 1,
 ) -> None:
-    """Forecast a run, and warn of what you would regret."""
+    """Forecast a run, and warn of likely mistakes."""
     from stepfeed.report.tables import print_forecast
 
     layout = options.layout_of(context.params)

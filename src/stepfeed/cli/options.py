@@ -61,7 +61,7 @@ def layout_of(flags: dict[str, Any]) -> "Layout | None":
 
 
 def start_of(order: "Order", path: Path | None, reset: list[str] | None) -> "Cursor":
-    """Return the place in a state file, or else the run's start."""
+    """Return the cursor in a state file, or else the run's start."""
     from stepfeed.order.state import load
 
     if path is None:

@@ -35,22 +35,24 @@ def unpack(parts: Packed) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
-def send(line: socket.socket, parts: Packed) -> None:
-    line.sendall(struct.pack(f"{1 + len(parts)}q", len(parts), *map(len, parts)))
+def send(connection: socket.socket, parts: Packed) -> None:
+    connection.sendall(struct.pack(f"{1 + len(parts)}q", len(parts), *map(len, parts)))
     for part in parts:
-        line.sendall(part)
+        connection.sendall(part)
 
 
-def receive(line: socket.socket) -> Packed:
+def receive(connection: socket.socket) -> Packed:
     """Raises EOFError if the other end has closed."""
-    [count] = _receive_bytes(line, 8).cast("q")
-    return [_receive_bytes(line, size) for size in _receive_bytes(line, 8 * count).cast("q")]
+    [count] = _receive_bytes(connection, 8).cast("q")
+    return [
+        _receive_bytes(connection, size) for size in _receive_bytes(connection, 8 * count).cast("q")
+    ]
 
 
-def _receive_bytes(line: socket.socket, size: int) -> memoryview:
+def _receive_bytes(connection: socket.socket, size: int) -> memoryview:
     whole, done = np.empty(size, np.uint8).data, 0
     while done < size:
-        if not (received := line.recv_into(whole[done:])):
+        if not (received := connection.recv_into(whole[done:])):
             raise EOFError
         done += received
     return whole

@@ -1,4 +1,4 @@
-"""A process that reads and collates micro-batches, and the trainer's end of the line to it."""
+"""A process that reads and collates micro-batches, and the trainer's handle on it."""
 
 import gc
 import multiprocessing
@@ -53,8 +53,8 @@ class ReadingProcess:
         self._reader = reader
         self._death: WorkerError | None = None
         self._loading = context.RawArray("q", [-1, -1])  # a source and row, left behind by a crash
-        self._line, far_end = socket.socketpair()
-        for end in (self._line, far_end):
+        self._connection, far_end = socket.socketpair()
+        for end in (self._connection, far_end):
             end.settimeout(None)  # whatever default the program has set
         self._process = context.Process(
             target=_serve,
@@ -79,19 +79,19 @@ class ReadingProcess:
 
     def close(self) -> None:
         self._process.join()
-        self._line.close()
+        self._connection.close()
 
     def _read(self, names: Samples, micro: MicroBatch) -> Any:
         if self._death is not None:
             raise self._death
         request = pack((names, micro, self._reader.growing_examples(names)))
         try:
-            send(self._line, request)
-            # The line alone would stay open if the worker had forked.
-            while not wait([self._line], _SECONDS_BETWEEN_CHECKS):
+            send(self._connection, request)
+            # The connection alone would stay open if the worker had forked.
+            while not wait([self._connection], _SECONDS_BETWEEN_CHECKS):
                 if not self._process.is_alive():
                     raise EOFError
-            reply = receive(self._line)
+            reply = receive(self._connection)
         except (EOFError, OSError):
             self._death = self._explain_death(names)
             raise self._death from None
@@ -118,7 +118,7 @@ class ReadingProcess:
         return WorkerError(f"a worker {how} while reading {name}: {fix}")
 
 
-def _serve(reader: Reader, line: socket.socket, loading: Any, trainer: int) -> None:
+def _serve(reader: Reader, connection: socket.socket, loading: Any, trainer: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which then stops us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the trainer's handler may save a checkpoint
     threading.Thread(target=_exit_with, args=(trainer,), daemon=True).start()
@@ -131,7 +131,7 @@ def _serve(reader: Reader, line: socket.socket, loading: Any, trainer: int) -> N
 
     with suppress(EOFError, ConnectionError):
         while True:
-            names, micro, ready = unpack(receive(line))
+            names, micro, ready = unpack(receive(connection))
             _seed_global_generators(sample_seeds(names[:1], reader.seed)[0])
             try:
                 data = reader.collate(reader.examples(names, ready, watch), names, micro)
@@ -139,7 +139,7 @@ def _serve(reader: Reader, line: socket.socket, loading: Any, trainer: int) -> N
             except Exception as error:
                 watch(-1, -1)
                 reply = _pack_error(error, names)
-            send(line, reply)
+            send(connection, reply)
 
 
 def _pack_error(error: Exception, names: Samples) -> Packed:

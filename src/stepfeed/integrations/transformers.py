@@ -86,7 +86,7 @@ class FeedTrainer(Trainer):
         super()._validate_args()
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Place the feed first, as the length of an edited run depends on where it stands."""
+        """Restore the feed first, since an edited run's length depends on where it resumes."""
         if not isinstance(self.train_dataset, Feed):
             raise SettingError("there is nothing to train on: pass a Feed as train_dataset")
         check_arguments(self.args, self.train_dataset.recipe)  # a search may have changed them

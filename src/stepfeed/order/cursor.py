@@ -1,4 +1,4 @@
-"""A point between two steps, and the steps that lead from one to another."""
+"""Cursors, and the steps that lead from one cursor to another."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,13 +9,13 @@ from stepfeed._types import Floats, Ints
 from stepfeed.order.samplers.base import Sampler
 from stepfeed.sampling.credits import Credits
 
-# Columns of `Place.given`.
+# Columns of `Cursor.given`.
 SAMPLES, TOKENS, MEASURE = range(3)
 
 
 @dataclass(eq=False, slots=True)
 class Cursor:
-    """All that the rest of a run depends on. Never changed once made."""
+    """A point between two steps, with all that the rest of the run depends on. Immutable."""
 
     step: int  # the next one
     tokens: int
@@ -23,7 +23,7 @@ class Cursor:
     credits: Credits
     samplers: tuple[Sampler, ...]
     scale: int  # measures are in units of 10^-scale
-    removed: Mapping[str, Any] = field(default_factory=dict)  # saved places of absent sources
+    removed: Mapping[str, Any] = field(default_factory=dict)  # the records of absent sources
 
     def has_ended(self, source: int) -> bool:
         sampler = self.samplers[source]

@@ -36,7 +36,7 @@ class RanOutError(SettingError):
 
 
 class Order:
-    """Gives the steps that follow any place. Going on from the last place given is fastest.
+    """Gives the steps that follow any cursor. It is fastest from the last one that it returned.
 
     Methods that take an event, `closed`, wait for windows until it is set. Without one they do
     not wait. Both raise `NotReadyError` when they give up.
@@ -106,7 +106,7 @@ class Order:
             )
 
     def advance(self, cursor: Cursor, stop: int = ENDLESS, closed: Event | None = None) -> Cursor:
-        """Return the place just before step `stop`, or the run's end if that comes first."""
+        """Return the cursor just before step `stop`, or the run's end if that comes first."""
         with replay_bar(cursor.step, stop) as count:
             for step_range in self.replay(cursor, stop, closed):
                 cursor = step_range.after

@@ -1,4 +1,4 @@
-"""A place as plain JSON, and back again under the same recipe or an edited one."""
+"""A cursor as plain JSON, and back again under the same recipe or an edited one."""
 
 import logging
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from stepfeed.sources.source import OpenSource
 
 _KIND = "stepfeed.feed"
 _FORMAT = 1
-# These give a place its meaning. The rest of a recipe may be edited between two steps.
+# A position has no meaning once these change. The others may be edited between two steps.
 _FIXED = ("seed", "shuffle", "max_length", "oversize")
 _EDITABLE = ("steps", "tokens_per_step", "samples_per_step", "lr", "loss_per")
 _ACCOUNTING = ("by", "rule", "alpha", "epsilon", "per")  # credits do not outlast an edit of these
@@ -45,7 +45,7 @@ def save(order: Order, cursor: Cursor) -> dict[str, Any]:
 
 
 def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, list[str]]:
-    """Return the place that a state stands for, and what has been edited since it was saved."""
+    """Return the cursor that a state stands for, and what has been edited since it was saved."""
     saved = unseal(_KIND, _FORMAT, state)
     records, then, now = saved["sources"], saved["recipe"], _settings(order.recipe)
     reset = {reset} if isinstance(reset, str) else set(reset or ())

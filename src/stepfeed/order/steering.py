@@ -1,4 +1,4 @@
-"""The recipe's weights and step size, at each step."""
+"""The recipe's weights and step size at each step, from their schedules."""
 
 import math
 from collections.abc import Mapping, Sequence

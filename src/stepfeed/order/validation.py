@@ -24,7 +24,7 @@ log = logging.getLogger("stepfeed")
 
 
 def validate(order: Order, cursor: Cursor) -> None:
-    """Refuse a run that cannot work from `cursor` on, and warn of what may be regretted."""
+    """Refuse a run that cannot work from `cursor` on, and warn of likely mistakes."""
     if order.is_over(cursor):
         return
     check_step_sizes(order, cursor)
@@ -42,8 +42,8 @@ def check_step_sizes(order: Order, cursor: Cursor) -> None:
     for number, source in enumerate(order.sources):
         weight = steering.scheduled.get(number, steering.fixed_weights[number])
         least = first_size if first_weights[number] else ENDLESS
-        if _is_foreseeable(steering.size) and _is_foreseeable(weight):
-            steps = _telling_steps(order, cursor, [steering.size, weight])
+        if _is_predictable(steering.size) and _is_predictable(weight):
+            steps = _critical_steps(order, cursor, [steering.size, weight])
             steps = steps[_at(weight, steps) > 0]
             if len(sizes := _at(steering.size, steps)):
                 least = as_count(steering.size_key, sizes.min(), int(steps[sizes.argmin()]))
@@ -56,8 +56,8 @@ def _check_largest_step(order: Order, cursor: Cursor) -> None:
     """Refuse a step size that endless sources would fill past the limit. `Mixer` finds the rest."""
     steering = order.steering
     drawn = [each for number, each in enumerate(cursor.samplers) if order.may_be_drawn(number)]
-    if _is_foreseeable(steering.size) and all(sampler.stop == ENDLESS for sampler in drawn):
-        size = _at(steering.size, _telling_steps(order, cursor, [steering.size])).max()
+    if _is_predictable(steering.size) and all(sampler.stop == ENDLESS for sampler in drawn):
+        size = _at(steering.size, _critical_steps(order, cursor, [steering.size])).max()
         longest = max(sampler.source.longest or ENDLESS for sampler in drawn)
         if size // (longest if steering.counts_tokens else 1) > MAX_STEP_SAMPLES:
             raise too_many_samples(int(min(size, ENDLESS)), steering.counts_tokens)
@@ -67,9 +67,9 @@ def _check_data_lasts(order: Order, cursor: Cursor) -> None:
     """Refuse a run whose data ends before `steps`. Sizes are replayed only in a close case."""
     steering = order.steering
     curves = [steering.size, *steering.scheduled.values()]
-    if order.recipe.steps is None or not all(map(_is_foreseeable, curves)):
+    if order.recipe.steps is None or not all(map(_is_predictable, curves)):
         return
-    steps = doubtful = _telling_steps(order, cursor, curves)
+    steps = doubtful = _critical_steps(order, cursor, curves)
     sizes = np.floor(_at(steering.size, steps) + 1e-9)
     most_needed = sizes[0] + np.maximum(sizes[:-1], sizes[1:]) @ np.diff(steps)
     assured = 0.0
@@ -87,11 +87,11 @@ def _check_data_lasts(order: Order, cursor: Cursor) -> None:
         order.advance(cursor, int(doubtful[-1]) + 1)
 
 
-def _is_foreseeable(curve: Curve) -> bool:
+def _is_predictable(curve: Curve) -> bool:
     return not isinstance(curve, Schedule) or (curve.unit == "steps" and curve.turns is not None)
 
 
-def _telling_steps(order: Order, cursor: Cursor, curves: Iterable[Curve]) -> Floats:
+def _critical_steps(order: Order, cursor: Cursor, curves: Iterable[Curve]) -> Floats:
     """Return the steps left that are the first, the last, or at or beside a turn."""
     turns = [turn for each in curves if isinstance(each, Schedule) for turn in each.turns or ()]
     last = max(turns, default=0) + 1 if order.recipe.steps is None else order.recipe.steps - 1

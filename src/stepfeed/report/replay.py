@@ -30,7 +30,7 @@ class Mark:
 
     step: int
     tokens_before: int
-    given: Ints  # as in `Place`, after the step
+    given: Ints  # as in `Cursor`, after the step
     windows: dict[int, tuple[int, int]]  # the bounds, by source
     planned: dict[str, float] | None  # the metrics of its plan, if it was laid out
     static: dict[str, float] | None
@@ -69,7 +69,7 @@ class Replay:
         spacing = 1
         try:
             while (begin := self.cursor.step) < stop:
-                # A replay's first cut is one step, which becomes the mark.
+                # A replay's first range is one step, which becomes the mark.
                 next_mark = (begin // spacing + 1) * spacing
                 for step_range in self.order.replay(self.cursor, min(next_mark, stop)):
                     if step_range.before.step % spacing == 0:

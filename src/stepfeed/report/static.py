@@ -1,4 +1,4 @@
-"""Static batching, the yardstick for a layout."""
+"""Static batching, the baseline for a layout."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from stepfeed.batching.plan import Plan
 
 
 def static_plan(sizes: Ints, longest: int, layout: Layout, dp_size: int) -> Plan:
-    """Deal samples out in order, as many to a micro-batch as the run's longest would allow.
+    """Batch samples in order, as many to a micro-batch as the run's longest would allow.
 
     Each micro-batch is padded to its own longest sample.
     """

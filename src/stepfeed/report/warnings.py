@@ -1,4 +1,4 @@
-"""What a user would regret finding out only after the run."""
+"""A forecast's warnings: likely mistakes, which are better found before the run."""
 
 from collections.abc import Iterator
 

@@ -78,12 +78,12 @@ def evaluate(
 @contextmanager
 def rewound(feed: Feed) -> Iterator[None]:
     """Go to the feed's start and back, for it may be the one that is being trained on."""
-    place = feed.state_dict()
+    saved = feed.state_dict()
     feed.seek(0)
     try:
         yield
     finally:
-        feed.load_state_dict(place)
+        feed.load_state_dict(saved)
 
 
 def _refuse_repeats(step: Step | Plan) -> None:

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from stepfeed.errors import DataError, StoreError
-from stepfeed.stores.bigtable.table import Cell, Column, Row, Span, Table
+from stepfeed.stores.bigtable.table import Cell, ColumnId, Row, Span, Table
 
 FAMILIES = ("metadata", "tfexample")
-EXAMPLE = Column("tfexample", "example")
-MOVE = Column("metadata", "move")
-MOVE_COUNT = Column("metadata", "move_count")
+EXAMPLE = ColumnId("tfexample", "example")
+MOVE = ColumnId("metadata", "move")
+MOVE_COUNT = ColumnId("metadata", "move_count")
 
 STATE = b"table_state"
-COUNTER = Column("metadata", "game_counter")
-WATERMARK = Column("metadata", "wait_for_game_number")
+COUNTER = ColumnId("metadata", "game_counter")
+WATERMARK = ColumnId("metadata", "wait_for_game_number")
 # Cells of our own, which Minigo never looks at.
-IDENTITY = Column("metadata", "stepfeed_id")
-SCHEMA = Column("metadata", "stepfeed_columns")
-FINAL_COUNT = Column("metadata", "stepfeed_finished")
+IDENTITY = ColumnId("metadata", "stepfeed_id")
+SCHEMA = ColumnId("metadata", "stepfeed_columns")
+FINAL_COUNT = ColumnId("metadata", "stepfeed_finished")
 
 # A row's number is game * ROWS_PER_GAME + move, so it needs no count of any earlier game.
 ROWS_PER_GAME = 100_000
@@ -60,10 +60,10 @@ def read_state(table: Table) -> State:
     row = table.read([STATE], [COUNTER, WATERMARK, FINAL_COUNT, IDENTITY, SCHEMA]).get(STATE, {})
     absent = Cell(b"", 0)
 
-    def value(column: Column) -> bytes | None:
+    def value(column: ColumnId) -> bytes | None:
         return row.get(column.name, absent).value or None
 
-    def number(column: Column) -> int | None:
+    def number(column: ColumnId) -> int | None:
         if (found := value(column)) and len(found) != 8:
             raise StoreError(
                 f"{table.address} has {found!r:.40} as its {column.name}: "

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stepfeed.errors import StoreError
 from stepfeed.stores.bigtable.layout import Count, find_oldest, read_counts, read_counts_of
-from stepfeed.stores.bigtable.table import Column, Row, Table
+from stepfeed.stores.bigtable.table import ColumnId, Row, Table
 
 BLOCK = 1024
 _FORMAT = 1
@@ -176,8 +176,8 @@ def _key(block: int) -> bytes:
     return b"stepfeed_games_%07d" % (_LAST_BLOCK - block)  # newest first, as scans run forwards
 
 
-def _run(place: int) -> Column:
-    return Column("metadata", f"from_{place:04d}")
+def _run(place: int) -> ColumnId:
+    return ColumnId("metadata", f"from_{place:04d}")
 
 
 def _encode(games: Games) -> bytes:

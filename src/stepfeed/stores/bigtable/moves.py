@@ -19,9 +19,9 @@ from stepfeed.stores.bigtable.layout import (
     read_counts_of,
 )
 from stepfeed.stores.bigtable.ledger import Ledger, rolled_back
-from stepfeed.stores.bigtable.table import Cell, Column, Row, Span, Table
+from stepfeed.stores.bigtable.table import Cell, ColumnId, Row, Span, Table
 
-_STAND_IN = Column("metadata", "stepfeed_stand_in")
+_STAND_IN = ColumnId("metadata", "stepfeed_stand_in")
 _NEIGHBOURS = 8  # games on each side that may stand in for one with no move at all
 _POLL = 0.1
 

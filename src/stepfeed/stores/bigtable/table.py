@@ -28,7 +28,9 @@ _BYTES_PER_WRITE = 1 << 20
 _TRANSIENT = (exceptions.ServiceUnavailable, exceptions.DeadlineExceeded, exceptions.Aborted)
 
 
-class Column(NamedTuple):
+class ColumnId(NamedTuple):
+    """What Bigtable calls a column family and a qualifier."""
+
     family: str
     name: str
 
@@ -56,20 +58,20 @@ class Table:
     def __init__(self, address: Address) -> None:
         self.address = address
 
-    def read(self, keys: Iterable[bytes], columns: Sequence[Column]) -> dict[bytes, Row]:
+    def read(self, keys: Iterable[bytes], columns: Sequence[ColumnId]) -> dict[bytes, Row]:
         """Return the rows that have any of `columns`."""
         return self._query_in_parts("row_keys", sorted(set(keys)), columns)
 
-    def scan(self, spans: Iterable[Span], columns: Sequence[Column] = ()) -> dict[bytes, Row]:
+    def scan(self, spans: Iterable[Span], columns: Sequence[ColumnId] = ()) -> dict[bytes, Row]:
         """Return the rows in `spans`, with all their columns if none is named."""
         ranges = [data.RowRange(start, stop) for start, stop in spans if start < stop]
         return self._query_in_parts("row_ranges", ranges, columns)
 
-    def head(self, span: Span, limit: int, columns: Sequence[Column] = ()) -> dict[bytes, Row]:
+    def head(self, span: Span, limit: int, columns: Sequence[ColumnId] = ()) -> dict[bytes, Row]:
         """Return the first `limit` rows that `scan` would."""
         return self._query(columns, row_ranges=data.RowRange(*span), limit=limit)
 
-    def write(self, rows: Mapping[bytes, Mapping[Column, bytes]], replace: bool = False) -> None:
+    def write(self, rows: Mapping[bytes, Mapping[ColumnId, bytes]], replace: bool = False) -> None:
         """Write each row atomically. With `replace`, it loses its other cells."""
         batches: list[list[data.RowMutationEntry]] = []
         room = 0
@@ -85,7 +87,7 @@ class Table:
             self.side_by_side(table.bulk_mutate_rows, batches)
 
     def write_once(
-        self, key: bytes, column: Column, value: bytes, unless: Sequence[Column] = ()
+        self, key: bytes, column: ColumnId, value: bytes, unless: Sequence[ColumnId] = ()
     ) -> None:
         """Set a cell, unless its row has it or one of `unless`. The first writer wins."""
         patient = retry.Retry(
@@ -96,7 +98,7 @@ class Table:
                 key, _only([column, *unless]), false_case_mutations=data.SetCell(*column, value)
             )
 
-    def increment(self, key: bytes, column: Column, amount: int) -> int:
+    def increment(self, key: bytes, column: ColumnId, amount: int) -> int:
         """Add to a counter, and return it. Never retried, since it might then add twice."""
         with self._writing() as table:
             return int(table.read_modify_write_row(key, IncrementRule(*column, amount)).cells[0])
@@ -128,14 +130,14 @@ class Table:
         return list(self._connection().threads.map(action, items))
 
     def _query_in_parts(
-        self, kind: str, items: Sequence[Any], columns: Sequence[Column]
+        self, kind: str, items: Sequence[Any], columns: Sequence[ColumnId]
     ) -> dict[bytes, Row]:
         # No items make no request. An empty request would return the whole table.
         parts = [items[at : at + KEYS_PER_REQUEST] for at in range(0, len(items), KEYS_PER_REQUEST)]
         found = self.side_by_side(lambda part: self._query(columns, **{kind: part}), parts)
         return {key: row for rows in found for key, row in rows.items()}
 
-    def _query(self, columns: Sequence[Column], **which: Any) -> dict[bytes, Row]:
+    def _query(self, columns: Sequence[ColumnId], **which: Any) -> dict[bytes, Row]:
         query = data.ReadRowsQuery(row_filter=_only(columns), **which)
         with self._explaining():
             return {
@@ -219,7 +221,7 @@ def _connect(address: Address) -> _Connection:
     return _Connection(table, ThreadPoolExecutor(_REQUESTS_AT_ONCE, "stepfeed-bigtable"))
 
 
-def _only(columns: Sequence[Column]) -> row_filters.RowFilter:
+def _only(columns: Sequence[ColumnId]) -> row_filters.RowFilter:
     """Keep the newest cell of each column, since old ones are collected lazily."""
     newest = row_filters.CellsColumnLimitFilter(1)
     if not columns:

@@ -7,7 +7,7 @@ from typing import Any
 from stepfeed.errors import DataError, StoreError
 from stepfeed.stores.bigtable import layout
 from stepfeed.stores.bigtable.examples import MINIGO_SCHEMA, encode_examples
-from stepfeed.stores.bigtable.table import Column, Table
+from stepfeed.stores.bigtable.table import ColumnId, Table
 from stepfeed.stores.episode_columns import (
     TOKENS,
     Columns,
@@ -26,8 +26,8 @@ def write_games(table: Table, episodes: Sequence[Mapping[str, Any]]) -> range:
     games = [encode_examples(columns) for columns in _checked(table, episodes)]
     stop = table.increment(layout.STATE, layout.COUNTER, len(games)) + 1
     numbers = range(stop - len(games), stop)
-    moves: dict[bytes, dict[Column, bytes]] = {}
-    counts: dict[bytes, dict[Column, bytes]] = {}
+    moves: dict[bytes, dict[ColumnId, bytes]] = {}
+    counts: dict[bytes, dict[ColumnId, bytes]] = {}
     for game, examples in zip(numbers, games, strict=True):
         first_row, count = game * layout.ROWS_PER_GAME, {layout.MOVE_COUNT: b"%d" % len(examples)}
         for move, example in enumerate(examples):
