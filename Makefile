@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(PIP) --constraint requirements/pins.txt
 PINNED := pyproject.toml requirements/pins.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test test-oldest lint format
 
 demo: .venv/for-demo
 	$(BIN)/stepfeed demo stepfeed-demo
@@ -14,6 +14,18 @@ test: lint
 	.ci/emulator
 	.ci/chromium
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+
+# By hand, when a lower bound or the use of a library changes: each bound, pinned exactly.
+OLDEST ?= .venv/oldest
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	grep -E '^(    "|dask = )' pyproject.toml | grep -o '"[^"]*>=[^"]*"' | tr -d '"' | sed 's/>=/==/' \
+		> $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install --quiet --requirement $(OLDEST)/bounds.txt --editable . \
+		hypothesis jsonschema psutil pytest pytest-timeout
+	$(OLDEST)/bin/pytest --quiet tests/cli tests/recipe tests/report/test_forecast.py \
+		tests/order/test_pinned.py tests/order/test_progress.py tests/episode_log/test_log.py \
+		tests/indexing
 
 lint: .venv/for-test
 	$(BIN)/ruff check

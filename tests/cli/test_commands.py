@@ -165,6 +165,13 @@ def test_errors_name_the_fix(stepfeed, line, message):
         stepfeed(line)
 
 
+@pytest.mark.parametrize("line", ["plan", "show recipe.json"])
+def test_a_missing_argument_is_named(stepfeed, capsys, line):
+    with pytest.raises(SystemExit):
+        stepfeed(line)
+    assert "Missing" in capsys.readouterr().err
+
+
 def test_an_error_has_no_traceback_and_a_non_zero_exit():
     done = subprocess.run(
         [sys.executable, "-m", "stepfeed", "plan", "odd.csv"], capture_output=True

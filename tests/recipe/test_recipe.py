@@ -53,7 +53,7 @@ def test_numbers_are_numbers_and_paths_start_at_the_file(tmp_path):
     assert games.window.journal == tmp_path / "j"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_json_and_windows_files_load_alike(tmp_path, encoding):
     expected = load(tmp_path, SMALL)
     assert load(tmp_path, SMALL.replace("\n", "\r\n"), encoding=encoding) == expected

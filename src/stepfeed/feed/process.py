@@ -34,7 +34,7 @@ _NAME = "stepfeed-worker"
 
 def _disown_workers() -> None:
     """Or `multiprocessing` would kill the parent's workers when a forked child exits."""
-    children = getattr(multiprocessing.process, "_children", set())
+    children: set[Any] = getattr(multiprocessing.process, "_children", set())
     children -= {child for child in children if child.name == _NAME}
 
 

@@ -67,7 +67,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
         return render
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, parts: Iterable[str]) -> str:
         parts = list(parts)
         _build(sum(map(len, parts)))
         return "".join(parts)
@@ -111,7 +111,7 @@ class _Counting(NodeTransformer):
         return _through("_built", node) if is_slice or isinstance(node, nodes.Concat) else node
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Expr:
+def _through(name: str, node: Any) -> nodes.Expr:
     if isinstance(node, nodes.TemplateData | nodes.Const) and name != "_turns":
         return node
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
