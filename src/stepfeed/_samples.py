@@ -73,11 +73,6 @@ class Samples(Sequence[SampleId]):
         others = [(source, own) for source, own in self.by_source() if not chosen[source]]
         return chosen[self.sources].nonzero()[0], others
 
-    def spans(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """Return the sources, rows, starts and stops, each contiguous."""
-        columns = self.table.T[:EPOCH].copy()
-        return columns[SOURCE], columns[ROW], columns[START], columns[STOP]
-
     def __len__(self) -> int:
         return len(self.table)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepfeed._samples import Samples
+from stepfeed._samples import EPOCH, Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
 from stepfeed.sources.dataset import Dataset
@@ -27,8 +27,10 @@ class Gather:
         if not all(source in self.sources for source, _ in others):
             return None
         arrays = TokenArrays(micro_batches)
-        out = arrays.ids, arrays.labels
-        self._reader.copy_tokens(*members[joint].spans(), arrays.offsets[joint], *out)
+        sources, rows, starts, stops = members.table.T[:EPOCH].copy()
+        offsets, out = arrays.offsets, (arrays.ids, arrays.labels)
+        spans = rows[joint], starts[joint], stops[joint], offsets[joint]
+        self._reader.copy_tokens(sources[joint], *spans, *out)
         for source, own in others:
-            self._copies[source](*members[own].spans()[1:], arrays.offsets[own], *out)
+            self._copies[source](rows[own], starts[own], stops[own], offsets[own], *out)
         return arrays.finish()

@@ -129,10 +129,11 @@ class Order:
     def targets(self, samples: Samples) -> Ints:
         targets = np.empty(len(samples), np.int64)
         joint, others = samples.partition(self._token_reader.has_store)
-        sources, rows, starts, stops, _ = samples.table[joint].T
-        targets[joint] = self._token_reader.targets(sources, rows, starts, stops)
+        sources, rows, starts, stops, _ = samples.table.T
+        spans = sources[joint], rows[joint], starts[joint], stops[joint]
+        targets[joint] = self._token_reader.targets(*spans)
         for source, own in others:
-            targets[own] = self.sources[source].targets(*samples[own].spans()[1:])
+            targets[own] = self.sources[source].targets(rows[own], starts[own], stops[own])
         return targets
 
     @cached_property
