@@ -1,10 +1,11 @@
 """The container never changes the maths."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
-from data.containers import CONTAINERS, batch_of, outcome, recipe_of
+from data.containers import CONTAINERS, as_csv, batch_of, outcome, recipe_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -157,9 +158,34 @@ def test_a_fields_kind_does_not_depend_on_its_neighbours(held):
 def test_keep_settles_a_doubt_about_a_fields_kind(held):
     alike = [{"input_ids": [1, 2], "rewards": [0.5, 1.5]}] * 64
     data = held(*alike, {"input_ids": [1, 2, 3], "rewards": [2.5, 3.5]})
-    with pytest.raises(sf.StepfeedError, match="2 values for 3 tokens.*keep: {rewards: sample}"):
+    with pytest.raises(sf.StepfeedError, match=r"2 values for 3 tokens.*keep: \{rewards: sample\}"):
         batch_of(data, keep=["rewards"])
     assert batch_of(data, keep={"rewards": "sample"})["rewards"][-2:] == [[0.5, 1.5], [2.5, 3.5]]
+
+
+@pytest.mark.parametrize("tokens", [{"input_ids": [1, 2]}, {"text": "a"}])
+def test_a_word_among_kept_numbers_is_a_bad_record(tmp_path, tokens):
+    records = [tokens | {"score": score} for score in (0.5, "n/a", float("inf"))]
+    for data in (records, as_csv(records, tmp_path)):
+        batch = partial(batch_of, data, {"tokenizer": "bytes"})
+        with pytest.raises(sf.StepfeedError, match="'score' is 'n/a', not a number"):
+            batch(keep=["score"])
+        assert batch(keep=["score"], bad_records="skip")["score"] == [0.5, float("inf")]
+        assert batch(keep={"score": "sample"})["score"][1] == "n/a"
+
+
+def test_decimal_commas_do_not_pass_for_text(tmp_path):
+    (path := tmp_path / "a.csv").write_text("input_ids;score\n[1, 2];0,5\n[3];1,25\n")
+    with pytest.raises(sf.StepfeedError, match="line 2: 'score' is '0,5', not a number"):
+        batch_of(path, keep=["score"])
+
+
+def test_a_text_keeps_its_class_and_its_answer(held):
+    data = held(
+        {"text": "ab", "labels": 1, "answer": "x"}, {"text": "c", "labels": 0, "answer": "y"}
+    )
+    batch = batch_of(data, {"tokenizer": "bytes"}, keep=["labels", "answer"])
+    assert (batch["labels"], batch["answer"], batch["targets"]) == ([1, 0], ["x", "y"], 2)
 
 
 def test_fields_that_are_left_out_are_named(held, caplog):

@@ -154,6 +154,10 @@ def test_a_description_of_data_is_not_trained_on(tmp_path, content):
     assert texts_of(indexed(tmp_path / "n*.yaml")) == ["tide: high\n"]
 
 
+def test_text_under_the_suffix_of_raw_tokens(tmp_path):
+    assert texts_of(indexed(write(tmp_path / "a.bin", "High tide.\n"))) == ["High tide.\n"]
+
+
 def test_the_recipe_may_name_the_format(tmp_path):
     path = write(tmp_path / "a.dat", "text\na\n")
     assert texts_of(indexed(path)) == ["text\na\n"]

@@ -41,7 +41,14 @@ def hub(folder, *names, card="# Tides\n"):
 @pytest.mark.parametrize(
     ("names", "card"),
     [
-        (["data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet", "data/test-00000-of-00001.parquet"], ""),
+        (
+            [
+                "data/train-00000-of-00002.parquet",
+                "data/train-00001-of-00002.parquet",
+                "data/test-00000-of-00001.parquet",
+            ],
+            "",
+        ),
         (["data/train-00000-of-00001.parquet", "data/test_sft-00000-of-00001.parquet"], ""),
         (["my_train.jsonl", "dev.jsonl", "test.jsonl"], ""),
         (["train/a.jsonl", "train/test.jsonl", "testing/a.jsonl"], ""),
@@ -49,7 +56,7 @@ def hub(folder, *names, card="# Tides\n"):
         (["small/a.jsonl", "full/a1.jsonl", "full/b.jsonl", "full/c.jsonl"], CONFIGS),
     ],
     ids=range(6),
-)  # fmt: skip
+)
 def test_every_split_is_the_one_that_the_library_finds(tmp_path, names, card):
     folder = hub(tmp_path / "hub", *names, card=card)
     expected = datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "library"))

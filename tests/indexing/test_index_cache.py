@@ -183,7 +183,7 @@ def test_an_index_of_format_1_still_opens(tmp_path):
 
 
 def test_only_what_was_left_long_ago_is_swept_away(root):
-    old, recent = (write(root / f"cache/partial/{name}.partial", "") for name in "ab")
+    old, recent = (write(root / f"cache/drafts/{name}.draft", "") for name in "ab")
     os.utime(old, (0, 0))
     watched(root, verify=True)
     assert (old.exists(), recent.exists()) == (False, True)

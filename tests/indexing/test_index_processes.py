@@ -109,7 +109,7 @@ def test_a_kill_leaves_no_worker_and_loses_no_finished_shard(start, tmp_path, ho
     assert len(finished) == 3
     assert texts_of(indexed(tmp_path / "a.jsonl", cache=tmp_path / "cache")) == TEXTS
     assert finished.items() < shards_in(tmp_path / "cache").items()
-    assert not list(tmp_path.glob("cache/partial/*"))
+    assert not list(tmp_path.glob("cache/drafts/*"))
 
 
 def test_a_read_only_index_is_used_and_a_stale_one_is_refused(start, tmp_path):

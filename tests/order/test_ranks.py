@@ -66,7 +66,7 @@ def test_a_rank_reads_only_its_own_samples(knows_targets):
     assert set(reads) == {
         each.row for step in steps for batch in step.batches for each in batch.samples
     }
-    assert len(reads) == 6 + (not knows_targets)
+    assert len(reads) == 6
     assert steps[0].targets == 3 * 128
 
 

@@ -1,5 +1,6 @@
 """The rules for a token sample's labels, masks and other fields, whatever held the sample."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -24,6 +25,7 @@ class TokenFields:
     kinds: Mapping[str, str] = field(default_factory=dict)
     keep: tuple[str, ...] | None = None  # those that go into the batch; None for all the numbers
     as_given: bool = False  # the sizes are not ours to change, so padding stays
+    numbers: tuple[str, ...] = ()  # those in `keep` that are mostly numbers, and so must be
 
     @classmethod
     def of(
@@ -41,7 +43,8 @@ class TokenFields:
             if declared and (declared, kinds.get(name)) != (TOKEN, NEXT_TOKEN):
                 kinds[name] = declared
         names = None if keep is None else tuple(name for name in keep if name not in LABEL_FIELDS)
-        return cls(kinds, names, as_given)
+        numbers = (name for name in names or () if keep and not keep[name])
+        return cls(kinds, names, as_given, tuple(n for n in numbers if _is_numbers(n, samples)))
 
     @property
     def per_sample(self) -> list[str]:
@@ -102,6 +105,11 @@ class TokenFields:
         per_sample: dict[str, Any] = {}
         for name in (other_numbers(sample) if whole else ()) if self.keep is None else self.keep:
             kind, value = self.kinds.get(name, SAMPLE), sample.get(name)
+            if name in self.numbers and value is not None and not is_numeric(value):
+                raise BadRecordError(
+                    f"{name!r} is {shown(value)}, not a number (if it may be text, set "
+                    f"`keep: {{{name}: sample}}`)"
+                )
             if kind == SAMPLE and value is not None:
                 per_sample[name] = value
             elif not is_absent(value):
@@ -143,6 +151,12 @@ def _kind_of(name: str, lengths: list[tuple[int, int | None]]) -> str:
         if votes == len(lengths) or (2 * votes >= len(lengths) and not is_fixed):
             return kind
     return SAMPLE
+
+
+def _is_numbers(name: str, samples: Sequence[Any]) -> bool:
+    values = [each.get(name) for each in samples[:SAMPLES_THAT_DECIDE] if isinstance(each, Mapping)]
+    has_comma = (isinstance(value, str) and re.fullmatch(r"-?\d+,\d+", value) for value in values)
+    return 2 * (sum(map(is_numeric, values)) + sum(map(bool, has_comma))) > len(values)
 
 
 def is_absent(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,7 +119,7 @@ def count_tokens(
         yield np.array([len(counts), is_plain, is_padded, name], np.int64)
         yield from counts
 
-    rules = RULES_VERSION, fields.kinds, fields.keep, fields.as_given, stops_at_bad
+    rules = RULES_VERSION, astuple(fields), stops_at_bad
     packed = cached_array(settings.cache, key and digest("token counts", key, rules), build)
     columns, is_plain, is_padded, name = packed[:4].tolist()
     sizes, *targets = packed[4:].reshape(columns, -1)

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._digest import digest
+from stepfeed._progress import progress_bar
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.fingerprints import sampled_digest
 from stepfeed.indexing.cache import cached_array
-from stepfeed.indexing.progress import progress_bar
 from stepfeed.storage.compression import compression_of
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset

@@ -10,11 +10,11 @@ from itertools import chain, islice
 
 from stepfeed._corrections import RULES_VERSION
 from stepfeed._digest import digest
+from stepfeed._progress import progress_bar
 from stepfeed._settings import ReadSettings
 from stepfeed.errors import StoreError
 from stepfeed.indexing.catalog import Catalog, Entry
 from stepfeed.indexing.pool import ProcessPool, usable_cores
-from stepfeed.indexing.progress import progress_bar
 from stepfeed.indexing.tasks import Input, Task, run_task, shape_of
 from stepfeed.readers.blocks import BLOCK_BYTES, Block
 from stepfeed.tokenization.tokenizer import share_tokenizer

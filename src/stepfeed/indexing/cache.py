@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepfeed.storage.atomic import can_write
-from stepfeed.storage.drafts import draft_in
+from stepfeed.storage.drafts import can_write, draft_in
 from stepfeed.storage.locks import locked
 from stepfeed.storage.spool import Spool, load_array
 

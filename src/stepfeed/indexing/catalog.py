@@ -16,11 +16,12 @@ from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
 from stepfeed.errors import StepfeedError, StoreError
 from stepfeed.indexing.digests import Digests
-from stepfeed.storage.atomic import can_write, remove_abandoned, sync, write_whole
+from stepfeed.storage.drafts import can_write, remove_abandoned, sync, write_whole
 from stepfeed.storage.file import File
 from stepfeed.storage.locks import locked
 
 FORMAT = 2
+_DRAFT_LIFETIME = 24 * 3600  # seconds
 _LISTINGS = ("{}.v2.json", "{}.json")  # format 1 keeps its files, for runs that still read them
 
 
@@ -96,12 +97,13 @@ class Catalog:
         try:
             with ExitStack() as stack:
                 if self.writable:
-                    (self.cache / "shards").mkdir(parents=True, exist_ok=True)
+                    for folder in ("shards", "drafts"):
+                        (self.cache / folder).mkdir(parents=True, exist_ok=True)
                     lock = self.cache / "locks" / f"{self._key}.lock"
                     stack.enter_context(locked(lock, f"index {source!r}"))
                     self.digests = Digests(self.cache, self._key)  # as the last one left it
                     stack.callback(self.digests.save)
-                    stack.callback(remove_abandoned, self.cache / "partial")
+                    stack.callback(remove_abandoned, self.cache / "drafts", _DRAFT_LIFETIME)
                 if self._settings.verify:
                     self.digests.forget()
                 yield

@@ -11,8 +11,8 @@ from pathlib import Path
 import xxhash
 
 from stepfeed._digest import digest
-from stepfeed.indexing.progress import progress_bar
-from stepfeed.storage.atomic import can_write, write_whole
+from stepfeed._progress import progress_bar
+from stepfeed.storage.drafts import can_write, write_whole
 from stepfeed.storage.file import File
 
 _JOBS = 256

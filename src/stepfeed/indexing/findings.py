@@ -25,11 +25,11 @@ class Findings:
         self.notices = dict.fromkeys(batch.notices, file) | self.notices
         kinds, keep = shape.fields.kinds, shape.fields.keep or ()
         self.kinds = merged_kinds(self.kinds, {name: kinds.get(name, SAMPLE) for name in keep})
-        if shape.kind != "tokens" or encoded is None:
-            return
         if kinds.get("labels") == SAMPLE:
             self.kinds["labels"] = SAMPLE
             self.corrections.add(Correction.SAMPLE_LABELS)
+        if shape.kind != "tokens" or encoded is None:
+            return
         if masks := {name for row in encoded.rows for name in MASKS if name in row.per_token}:
             self.kinds |= dict.fromkeys(masks, TOKEN)
             self.corrections.add(Correction.MASKS)

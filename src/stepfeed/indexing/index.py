@@ -67,8 +67,8 @@ def name_left_out(names: Iterable[str], settings: ReadSettings) -> None:
     unused = sorted(set(names).difference(settings.columns))
     if unused and settings.keep != {}:
         _log.warning(
-            f"stepfeed: source {settings.source!r}: the fields {unused} are left out of its "
-            "batches: name those that you need in `keep`, or set `keep: []` for none"
+            f"stepfeed: source {settings.source!r}: the fields {unused} are left out of "
+            "default collation: name those that you need in `keep`, or set `keep: []` for none"
         )
 
 

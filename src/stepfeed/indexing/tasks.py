@@ -18,7 +18,7 @@ from stepfeed.indexing.findings import Findings
 from stepfeed.indexing.writing import ShardWriter
 from stepfeed.readers.blocks import Block, Parsed, where
 from stepfeed.readers.fields import MISSING, find_field, lacks
-from stepfeed.storage.atomic import partial_in
+from stepfeed.storage.drafts import new_draft
 from stepfeed.storage.file import File
 from stepfeed.tokenization.columns import table_records
 from stepfeed.tokenization.records import encode_records
@@ -48,7 +48,7 @@ class Task:
 
 def run_task(task: Task, settings: ReadSettings) -> Entry:
     """Write the task's shard and then its listing. It may run twice, even at the same time."""
-    with partial_in(settings.cache / "partial") as path:
+    with new_draft(settings.cache / "drafts") as path:
         shard = _Shard(settings, writer := ShardWriter(path.parent))
         for number, source in enumerate(task.inputs):
             shard.add_input(number, source)

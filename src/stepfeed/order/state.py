@@ -133,7 +133,7 @@ def _marks(sampler: Sampler) -> dict[str, Any]:
     """Return what a source's data is known by. The last two are there only where they apply."""
     source, survey = sampler.source, sampler.epoch
     column = source.spec.sizes if isinstance(source.spec.sizes, str) else None
-    data = digest(source.fingerprint, column, survey and (survey.pieces, survey.tokens))
+    data = digest(source.dataset.fingerprint, column, survey and (survey.pieces, survey.tokens))
     marks: dict[str, Any] = {"data": data[:16], "rules": _rules(source)}
     if source.dataset.corrections:
         marks["reading"] = max(each.version for each in source.dataset.corrections)

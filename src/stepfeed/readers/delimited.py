@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,9 @@ from stepfeed.readers.blocks import Block, held_block, in_batches, where
 from stepfeed.readers.headers import BLANKS, Header, decoded, filled, find_header
 from stepfeed.readers.streams import TextStream, last_line_end, not_utf8, open_text
 from stepfeed.storage.file import File
+
+_IN_JSON = {"True": "true", "False": "false", "inf": "Infinity", "nan": "NaN"}
+_PYTHON_WORD = re.compile("|".join(_IN_JSON))
 
 
 def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
@@ -137,5 +141,5 @@ def _record(names: list[str], lists: list[str], numbers: list[str], cells: list[
 
 def _numbers(cell: str) -> Any:
     """Return a number or a list of them, as JSON or Python writes it; None for an empty cell."""
-    value = from_json(cell.replace("True", "true").replace("False", "false") or "null")
+    value = from_json(_PYTHON_WORD.sub(lambda word: _IN_JSON[word[0]], cell) or "null")
     return value if value is None or is_numeric(value) else cell

@@ -12,7 +12,7 @@ from stepfeed.storage.file import File
 
 
 def plain_format(file: File, settings: ReadSettings) -> str | None:
-    """Return "json" or "tsv" if the file plainly is that. Prose must never pass for either."""
+    """Return the format that a file plainly has, if any. Prose must never pass for records."""
     with open_text(file) as stream:
         head = stream.head.lstrip()
         wanted = settings.wanted_fields or [(name,) for name in settings.columns]
@@ -22,6 +22,10 @@ def plain_format(file: File, settings: ReadSettings) -> str | None:
             record = first_value(head[start.end() :])[0]
             if any(has_fields(record, names) for names in wanted):
                 return "json"
+        if file.suffix == ".bin":  # raw tokens have bytes that no text has
+            text = head[:4096].decode(errors="replace")[:-1]
+            is_text = stream.encoding[:5] == "utf-8" and " " in text
+            return "text" if is_text and not re.search("[\0-\x08\ufffd]", text) else None
         if settings.document != "file" or file.suffix in (".csv", *CODE_SUFFIXES):
             return None
         top = b"\n".join(head[:4096].split(b"\n")[:5]).decode(errors="replace").casefold()

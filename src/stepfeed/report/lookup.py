@@ -28,7 +28,10 @@ def describe_step(
     examples = Reader(order, list).examples(step_range.samples)
     samples = [
         sample._asdict()
-        | {"size": sample.stop - sample.start, "origin": order.sources[source].origin(sample.row)}
+        | {
+            "size": sample.stop - sample.start,
+            "origin": order.sources[source].dataset.origin(sample.row),
+        }
         | {"text": decode(example)}
         for sample, source, example in zip(
             step_range.samples, step_range.samples.sources, examples, strict=True

@@ -76,8 +76,8 @@ class Contents:
         if len((tokens := self._row(fields, piece, row)).ids) != size:
             raise DataError(
                 f"{self._dataset.describe(row)} has {len(tokens.ids):,} tokens, but its size is "
-                f"given as {size:,}: correct `sizes`, or give the feed a `collate` if these are "
-                "not tokens"
+                f"given as {size:,}: correct `sizes`, or remove `field: null`; or give the feed a "
+                "`collate` if these are not tokens"
             )
         return tokens
 

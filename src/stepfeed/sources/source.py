@@ -7,7 +7,6 @@ import numpy as np
 
 from stepfeed._digest import digest
 from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
-from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
@@ -16,7 +15,7 @@ from stepfeed.sources.contents import Contents
 from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
 from stepfeed.sources.views import VIEWS
-from stepfeed.stores.protocol import Column, RowList
+from stepfeed.stores.protocol import Column
 
 _READ_AS_GIVEN = ("field", "sizes", "format", "split", "dtype", "eos", "document", "bad_records")
 # What each policy is called once it has been applied.
@@ -42,18 +41,12 @@ class OpenSource:
         # What is known before the run: nothing, of a window over a store that grows.
         self.pieces: Pieces | None = None
         self.extent = 0
+        self.warnings: list[str] = []
         if spec.window is None or not dataset.grows:
             self.extent = dataset.episode_count()
             self.pieces = self.first_episodes(self.extent)
             self._check_pieces(self.pieces)
-        self.warnings: list[str] = []
-        if dataset.knows_targets:  # otherwise that takes a read, which a forecast must not make
-            self.check_cuts()
         self._last_window: tuple[int, int, Pieces] | None = None
-
-    @property
-    def fingerprint(self) -> str:
-        return self.dataset.fingerprint
 
     @property
     def longest(self) -> int | None:
@@ -61,18 +54,6 @@ class OpenSource:
         if self.pieces is None or self.pieces.survey is None:
             return self.policy.max_length
         return min(self.pieces.survey.longest, self.policy.max_length or 2**63)
-
-    def is_finished(self) -> bool:
-        return self.dataset.is_finished()
-
-    def episode_count(self) -> int:
-        return self.dataset.episode_count()
-
-    def episode_rows(self, first: int, stop: int) -> range | RowList:
-        return self.dataset.episode_rows(first, stop)
-
-    def episodes_of(self, rows: Ints) -> Ints:
-        return self.dataset.episodes_of(rows)
 
     def numbers(self, how: How) -> Column:
         """Return a number for each row, from a field or a function of its sample."""
@@ -83,17 +64,17 @@ class OpenSource:
         """Return the pieces of the first `count` episodes, surveyed."""
         if self.pieces is not None and count == self.extent:
             return self.pieces
-        rows = self.episode_rows(0, count)
+        rows = self.dataset.episode_rows(0, count)
         if self.spec.sizes is not None and not isinstance(self.spec.sizes, str):
             return surveyed(self.sizes, rows, self.policy)  # no name tells when these change
-        key = digest(self.fingerprint, self.spec.sizes)
+        key = digest(self.dataset.fingerprint, self.spec.sizes)
         return surveyed(self.sizes, rows, self.policy, self.settings.cache, key)
 
     def window_pieces(self, first: int, stop: int) -> Pieces:
         """Return the pieces of some episodes, in constant time unless rows are to be cut."""
         if self._last_window is None or self._last_window[:2] != (first, stop):
             find = Pieces if self.policy.limit is None else surveyed
-            pieces = find(self.sizes, self.episode_rows(first, stop), self.policy)
+            pieces = find(self.sizes, self.dataset.episode_rows(first, stop), self.policy)
             self._last_window = first, stop, pieces
         return self._last_window[2]
 
@@ -103,9 +84,6 @@ class OpenSource:
         if pieces is not None and pieces.survey is not None and pieces.survey.oversize:
             counts[_APPLIED[self.policy.oversize]] = pieces.survey.oversize
         return counts | self.dataset.losses()
-
-    def origin(self, row: int) -> str | None:
-        return self.dataset.origin(row)
 
     def splits_well(self, row: int) -> bool:
         """Return whether a row is plain tokens, of which any piece can be learned alone."""
@@ -166,6 +144,8 @@ class OpenSource:
             raise DataError(f"source {self.name!r}: every size is 0: check its data and `sizes`")
         if max_length is not None and self.policy.limit is None and survey.longest > max_length:
             raise self.too_long(survey.longest_row, survey.longest, "max_length", max_length)
+        if self.dataset.knows_targets:  # otherwise it takes a read, which a forecast must not make
+            self.check_cuts()
         if survey.oversize:
             logging.getLogger("stepfeed").log(
                 logging.WARNING if survey.dropped_tokens else logging.INFO,

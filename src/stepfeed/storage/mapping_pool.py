@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -19,7 +19,7 @@ Value = TypeVar("Value")
 capacity = system_limit() // 2  # the rest is for libraries, threads and reads that are under way
 
 _lock = threading.RLock()
-_queue: deque[tuple[weakref.ref["MappingCache[Any]"], int]] = deque()  # an item for each mapping
+_queue: deque[tuple[weakref.ref["MappingCache[Any]"], Any]] = deque()  # an item for each mapping
 _readers: dict[int, list[Any]] = {}  # for each `deferred_unmapping`, what was evicted during it
 
 
@@ -30,14 +30,14 @@ class MappingCache(Generic[Value]):
     never evicted. An evicted value is unmapped once nothing refers to it. A copy starts empty.
     """
 
-    def __init__(self, load: Callable[[int], Value]) -> None:
+    def __init__(self, load: Callable[[Any], Value]) -> None:
         self._load = load
-        self._values: dict[int, Value] = {}
+        self._values: dict[Any, Value] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._load,)
 
-    def __getitem__(self, key: int) -> Value:
+    def __getitem__(self, key: Any) -> Value:
         if (value := self._values.get(key)) is not None:
             return value
         before = mappings_made()
@@ -53,10 +53,16 @@ class MappingCache(Generic[Value]):
                     cache._evict(oldest)
         return value
 
-    def _insert(self, key: int, value: Value) -> None:
+    def keep_only(self, keys: Container[Any]) -> None:
+        """Let go of the others now, as files that were deleted hold their space while mapped."""
+        with _lock:
+            for key in [key for key in self._values if key not in keys]:
+                self._evict(key)
+
+    def _insert(self, key: Any, value: Value) -> None:
         self._values[key] = value
 
-    def _evict(self, key: int) -> None:
+    def _evict(self, key: Any) -> None:
         for evicted in list(_readers.values()):
             evicted.append(self._values[key])
         del self._values[key]

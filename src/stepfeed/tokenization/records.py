@@ -1,6 +1,6 @@
 """Records -> flat arrays of tokens and labels."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from operator import itemgetter
@@ -16,7 +16,7 @@ from stepfeed.errors import BadRecordError
 from stepfeed.readers import blocks
 from stepfeed.readers.fields import LIST_FIELDS
 from stepfeed.tokenization.columns import FlatTokens, plain_tokens, table_records
-from stepfeed.tokenization.shapes import Shape, token_sample, values_of
+from stepfeed.tokenization.shapes import Shape, kept_of, token_sample, values_of
 from stepfeed.tokenization.tokenizer import Tokenizer
 
 
@@ -33,7 +33,7 @@ def encode_records(
     records: Any, shape: Shape, tokenizer: Tokenizer | None, skips_empty: bool
 ) -> Encoded:
     """Encode a list or an Arrow table of records, of any shape but "record"."""
-    keep = shape.fields.keep or ()
+    keep = (shape.fields.keep or ()) if shape.kind == "tokens" else tuple(shape.fields.kinds)
     if not isinstance(records, list):
         if shape.kind == "tokens" and shape.fields.is_plain:
             plain = plain_tokens(records, shape.names[0])
@@ -60,7 +60,7 @@ def encode_records(
 
     if shape.kind == "tokens" or tokenizer is None:
         return _joined(list(each(token_row).values()), bad)
-    kept = each(lambda record: _kept_fields(record, keep)) if keep else {}
+    kept = each(lambda record: shape.fields.row(kept_of(record, keep)).per_sample) if keep else {}
     if shape.kind != "text":
         answered = each(lambda record: _answered_row(tokenizer, record, shape))
         rows = [row._replace(per_sample=kept.get(at, {})) for at, row in answered.items()]
@@ -84,13 +84,6 @@ def _joined(rows: Sequence[TokenRow], bad: dict[int, str]) -> Encoded:
     has_fields = any(row.per_token or row.per_sample for row in rows)
     tokens = FlatTokens(offsets, flat(row.ids for row in rows), labels)
     return Encoded(tokens, bad, rows if has_fields else ())
-
-
-def _kept_fields(record: Any, names: Sequence[str]) -> Mapping[str, Any]:
-    fields = dict(zip(names, values_of(record, names), strict=True))
-    for name in (name for name in names if fields[name] is None):
-        raise BadRecordError(f"it has no {name!r}, which `keep` names")
-    return fields
 
 
 def _text(value: Any, names: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
 """Decides what a source's records hold: text, tokens, chats, prompts, or something else."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any, Literal
 
@@ -55,9 +55,13 @@ def token_sample(record: Any, names: Sequence[str], keep: Sequence[str]) -> Any:
     """Return a record of tokens under the usual names, with the fields in `keep`."""
     if not names:
         return record
-    found = ((name, find_field(record, name)) for name in (*LABEL_FIELDS, *keep))
-    beside = {name: value for name, value in found if value is not MISSING}
-    return {"input_ids": values_of(record, names)[0], **beside}
+    return kept_of(record, [*LABEL_FIELDS, *keep]) | {"input_ids": values_of(record, names)[0]}
+
+
+def kept_of(record: Any, keep: Iterable[str]) -> dict[str, Any]:
+    """Return some fields of a record, as a sample with no tokens."""
+    found = ((name, find_field(record, name)) for name in keep)
+    return {"input_ids": [], **{name: value for name, value in found if value is not MISSING}}
 
 
 def values_of(record: Any, names: Sequence[str]) -> list[Any]:
@@ -104,7 +108,8 @@ def _with_fields(shape: Shape, records: Sequence[Any], settings: ReadSettings) -
             f"source {settings.source!r} holds text, so {name!r} cannot have a value for each of "
             f"its tokens: set `keep: {{{name}: sample}}`, or train on `input_ids`"
         )
-    return Shape(shape.kind, shape.names, TokenFields(dict.fromkeys(keep, SAMPLE), tuple(keep)))
+    fields = TokenFields.of([kept_of(record, keep) for record in records], keep)
+    return Shape(shape.kind, shape.names, replace(fields, kinds=dict.fromkeys(keep, SAMPLE)))
 
 
 def _values(records: Sequence[Any], names: tuple[str, ...]) -> list[Any]:

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from stepfeed._digest import digest
 from stepfeed.errors import SettingError
-from stepfeed.storage.atomic import write_whole
+from stepfeed.storage.drafts import write_whole
 
 _FILES = (
     "tokenizer.json",

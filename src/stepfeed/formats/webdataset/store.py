@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed._digest import digest
+from stepfeed._progress import progress_bar
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Floats, Ints
 from stepfeed.errors import DataError
@@ -21,7 +22,6 @@ from stepfeed.indexing.cache import cached_array
 from stepfeed.indexing.catalog import Catalog
 from stepfeed.indexing.digests import full_digest, source_key
 from stepfeed.indexing.pool import ProcessPool, usable_cores
-from stepfeed.indexing.progress import progress_bar
 from stepfeed.readers.fields import find_field, parse_json
 from stepfeed.storage.file import File, changed_in_use
 from stepfeed.stores.dataset import Dataset

@@ -75,7 +75,7 @@ class Epochs(Sampler):
                 f"has grown to {self.source.extent:,} episodes, and goes on over its first "
                 f"{self.extent:,}; reset it or give it a window to use the rest"
             ]
-        if not resumed and not self.source.is_finished():
+        if not resumed and not self.source.dataset.is_finished():
             return [
                 "may still grow, and has no window, so it stays on the episodes that it has now. "
                 "Finish it first, or ranks may disagree on those"

@@ -56,7 +56,7 @@ class WindowDraw(Sampler):
 
     @cached_property
     def new_rows(self) -> int:
-        return len(self.source.episode_rows(self.fresh, self.end))
+        return len(self.source.dataset.episode_rows(self.fresh, self.end))
 
     def write(self, position: int, table: Ints) -> None:
         source = self.source
@@ -89,7 +89,7 @@ class WindowDraw(Sampler):
         return {"window": digest(*described)[:6]}
 
     def has_known_end(self) -> bool:
-        return bool(self.slider.window.count) or self.source.is_finished()
+        return bool(self.slider.window.count) or self.source.dataset.is_finished()
 
     def supply(self, position: int, tokens: int, in_tokens: bool) -> float:
         window = self.slider.window
@@ -105,7 +105,7 @@ class WindowDraw(Sampler):
             "window": self.index,
             "window_start": self.begin,
             "window_stop": self.end,
-            "age": self.end - 1 - float(self.source.episodes_of(rows).mean()),
+            "age": self.end - 1 - float(self.source.dataset.episodes_of(rows).mean()),
             "reuse": WindowView.of(self, position).reuse,
             **self.source.losses(self.pieces),
         }
@@ -174,7 +174,7 @@ class Slider:
         self._first_end = window.start + first_size
         self._stride = window.stride or first_size
         self._noticed_at = -math.inf
-        if source.is_finished() and source.episode_count() < self._first_end:
+        if source.dataset.is_finished() and source.dataset.episode_count() < self._first_end:
             raise self._too_few()
 
     def after(self, given: WindowDraw, closed: Event | None) -> WindowDraw:
@@ -191,7 +191,7 @@ class Slider:
             log.warning(f"stepfeed: source {self._source.name!r}: window {draw.index} is empty")
         if draw.index < 0:
             raise self._too_few()
-        if not draw.is_last and (left := self._source.episode_count() - draw.end) > 0:
+        if not draw.is_last and (left := self._source.dataset.episode_count() - draw.end) > 0:
             log.info(
                 f"stepfeed: source {self._source.name!r} ends after window {draw.index}; its last "
                 f"{left:,} episodes are fewer than a stride, and are in no window"
@@ -229,7 +229,7 @@ class Slider:
         """Return the episode at which a window ends, or None if the store finished before it."""
         if self.window.journal is None:
             return None if self._wait(index, least, closed) is None else least
-        journal = Journal(self.window.journal, self._source.name, self._source.fingerprint)
+        journal = Journal(self.window.journal, self._source.name, self._source.dataset.fingerprint)
         while (end := journal.read(index, least)) is None:
             if (newest := self._wait(index, least, closed)) is None:
                 return None
@@ -243,8 +243,10 @@ class Slider:
         source, timeout = self._source, self.window.timeout
         began, pause = time.monotonic(), 0.001
         while True:
-            finished = source.is_finished()  # asked first, so that the count after it is final
-            if (count := source.episode_count()) >= needed:
+            finished = (
+                source.dataset.is_finished()
+            )  # asked first, so that the count after it is final
+            if (count := source.dataset.episode_count()) >= needed:
                 return count
             if finished:
                 return None
@@ -265,7 +267,8 @@ class Slider:
             pause = min(1.5 * pause, _LONGEST_POLL)
 
     def _too_few(self) -> DataError:
+        count = self._source.dataset.episode_count()
         return DataError(
-            f"source {self._source.name!r} has {self._source.episode_count():,} episodes and gets "
-            f"no more, but its first window ends at {self._first_end:,}: make that window smaller"
+            f"source {self._source.name!r} has {count:,} episodes and gets no "
+            f"more, but its first window ends at {self._first_end:,}: make that window smaller"
         )

@@ -18,13 +18,13 @@ import numpy as np
 
 from stepfeed._types import Ints
 from stepfeed.errors import StoreError
-from stepfeed.storage.drafts import draft_in, publish, size_of, sync_folder
+from stepfeed.storage.drafts import draft_in, publish, size_of, sync
+from stepfeed.storage.mapping_pool import MappingCache
 from stepfeed.stores.episode_log.manifest import MANIFEST, Entry, Manifest, tail_name
 from stepfeed.stores.episode_log.segment import Segment
 
 Result = TypeVar("Result")
 
-_MOST_MAPPINGS = 4096  # of the 65,000 that a process may hold
 _LOCK_PATIENCE = 120.0  # seconds; the lock is held for milliseconds
 _FIXES: dict[int | None, str] = {
     **dict.fromkeys(
@@ -62,7 +62,7 @@ class Folder:
         self.path = path
         self.segments = path / "segments"
         self._manifest = path / MANIFEST
-        self._mapped: dict[str, Segment] = {}
+        self._mapped = MappingCache(lambda name: Segment.open(path / "segments" / name))
         if not self._manifest.exists():
             self._create()
         self._snapshot = self._without_tail(self._read_manifest())
@@ -81,10 +81,7 @@ class Folder:
             snapshot = self._without_tail(text)
             if snapshot.manifest.id != self.id:
                 raise StoreError(f"{self.path} now holds another episode log: open it again")
-            names = {entry.name for entry in snapshot.entries}
-            self._mapped = {
-                name: kept for name, kept in self._mapped.copy().items() if name in names
-            }
+            self._mapped.keep_only({entry.name for entry in snapshot.entries})
 
     def consistently(self, action: Callable[[Snapshot], Result]) -> Result:
         """Run `action` on a snapshot, and again on the next if a segment was merged meanwhile."""
@@ -97,11 +94,7 @@ class Folder:
                     raise self._lost(error) from error
 
     def open(self, name: str) -> Segment:
-        if (segment := self._mapped.get(name)) is None:
-            if len(self._mapped) >= _MOST_MAPPINGS:
-                self._mapped = {}
-            segment = self._mapped[name] = Segment.open(self.segments / name)
-        return segment
+        return self._mapped[name]
 
     @contextmanager
     def locked(self) -> Iterator[Snapshot]:
@@ -130,7 +123,7 @@ class Folder:
         text = replace(snapshot.manifest, **changes).to_bytes()
         with self.draft(lambda file: file.write(text)) as draft:
             draft.replace(self._manifest)
-        sync_folder(self.path)
+        sync(self.path)
 
     @contextmanager
     def explaining(self, action: str) -> Iterator[None]:
@@ -157,8 +150,8 @@ class Folder:
                 )
             with self.draft(lambda file: file.write(text)) as draft, suppress(FileExistsError):
                 publish(draft, self._manifest)  # of several who create the log, the first wins
-            sync_folder(self.path)
-            sync_folder(self.path.parent)
+            sync(self.path)
+            sync(self.path.parent)
 
     def _check_tail(self) -> None:
         """Refuse a tail with a file missing, which would pass for the end of the log."""

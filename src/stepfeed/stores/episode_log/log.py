@@ -14,7 +14,7 @@ from stepfeed._types import Ints
 from stepfeed.collate.fields import count_targets
 from stepfeed.collate.tokens import MASKS, has_labels
 from stepfeed.errors import SettingError, StoreError
-from stepfeed.storage.drafts import publish, sync_folder
+from stepfeed.storage.drafts import publish, sync
 from stepfeed.stores.episode_columns import (
     TOKENS,
     Schema,
@@ -83,7 +83,7 @@ class EpisodeLog:
                 segment = Segment.of_episodes(check_episodes(episodes, snapshot.manifest.columns))
                 if before := self._publish(segment):
                     break
-            sync_folder(self._folder.segments)
+            sync(self._folder.segments)
         upkeep.compact_if_due(self._folder, before)
         return range(before.episode_count, before.episode_count + len(episodes))
 

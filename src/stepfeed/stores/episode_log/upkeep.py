@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stepfeed.storage.drafts import seconds_since_written, size_of, sync_folder
+from stepfeed.storage.drafts import remove_abandoned, size_of, sync
 from stepfeed.stores.episode_log.folder import Folder, Snapshot
 from stepfeed.stores.episode_log.manifest import Entry, merged_name
 from stepfeed.stores.episode_log.segment import Segment
@@ -143,7 +143,7 @@ def _rewrite(folder: Folder, group: Sequence[Entry], live_episode: int, live_row
     path = folder.segments / merged_name(episode, last.stop_episode)
     with folder.draft(Segment.join(segments).write) as draft:
         draft.replace(path)
-    sync_folder(folder.segments)
+    sync(folder.segments)
     return Entry(path.name, episode, last.stop_episode, row, last.stop_row, size_of(path))
 
 
@@ -158,9 +158,6 @@ def _sweep(folder: Folder) -> None:
     paths = list(folder.segments.iterdir())  # first, so that the snapshot knows every append here
     needed = {entry.name for entry in folder.look().entries}
     for path in paths:
-        with suppress(FileNotFoundError):
-            if path.suffix == ".draft":
-                if seconds_since_written(path) > _DRAFT_LIFETIME:
-                    path.unlink()
-            elif path.suffix == ".arrow" and path.name not in needed:
-                path.unlink()
+        if path.suffix == ".arrow" and path.name not in needed:
+            path.unlink(missing_ok=True)
+    remove_abandoned(folder.segments, _DRAFT_LIFETIME)
