@@ -16,6 +16,7 @@ test: lint
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
 
 # By hand, when a lower bound or the use of a library changes: each bound, pinned exactly.
+# The three tests that are left out need torch, transformers or a newer tokenizers.
 OLDEST ?= .venv/oldest
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
@@ -25,7 +26,7 @@ test-oldest:
 		hypothesis jsonschema psutil pytest pytest-timeout
 	$(OLDEST)/bin/pytest --quiet tests/cli tests/recipe tests/report/test_forecast.py \
 		tests/order/test_pinned.py tests/order/test_progress.py tests/episode_log/test_log.py \
-		tests/indexing
+		tests/indexing -k 'not (other and files and errors) and not version_1 and not transformers'
 
 lint: .venv/for-test
 	$(BIN)/ruff check
