@@ -14,10 +14,14 @@ import stepfeed as sf
 datasets.disable_progress_bars()
 
 
+def names_in(records):
+    return list(dict.fromkeys(name for record in records for name in record))
+
+
 def table_of(records):
     """Every key is a column, whichever record has it."""
-    names = dict.fromkeys(name for record in records for name in record)
-    return pa.table({name: [record.get(name) for record in records] for name in names})
+
+    return pa.table({name: [record.get(name) for record in records] for name in names_in(records)})
 
 
 def as_jsonl(records, folder):
@@ -30,7 +34,7 @@ def as_csv(records, folder):
         return value if isinstance(value, str | None) else json.dumps(value)
 
     with (path := folder / "a.csv").open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, ["id", *table_of(records).column_names])
+        writer = csv.DictWriter(file, ["id", *names_in(records)])
         writer.writeheader()
         writer.writerows({"id": "x", **{k: cell(v) for k, v in r.items()}} for r in records)
     return path
