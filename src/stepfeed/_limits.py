@@ -19,11 +19,16 @@ MAX_RANKS = 2**20
 MAX_WORKERS = 1024
 
 
-def checked_ranks(dp_size: int) -> int:
+def checked_ranks(dp_size: int, count_multiple: int = 1) -> int:
     if dp_size > MAX_RANKS:
         raise SettingError(
             f"dp_size is {dp_size:,}, over the limit of {MAX_RANKS:,} ranks: "
             "give the number of data-parallel processes"
+        )
+    if dp_size * count_multiple > MAX_RANKS:
+        raise SettingError(
+            f"dp_size {dp_size:,} times count_multiple {count_multiple:,} is over the limit of "
+            f"{MAX_RANKS:,}: give the number of pipeline stages as count_multiple"
         )
     return dp_size
 

@@ -20,6 +20,7 @@ class ReadSettings:
     cache: Path
     tokenizer: Any = None
     field: str | Mapping[str, str] | None = "text"
+    is_field_given: bool = False
     keep: Mapping[str, str | None] | None = None  # with each field's kind, if that is declared
     sizes: NDArray[Any] | str | Callable[[Any], Any] | None = None
     format: str | None = None

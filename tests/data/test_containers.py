@@ -4,8 +4,9 @@ import json
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
-from data.containers import CONTAINERS, as_csv, batch_of, outcome, recipe_of
+from data.containers import CONTAINERS, as_csv, batch_of, outcome, recipe_of, table_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -171,7 +172,43 @@ def test_a_word_among_kept_numbers_is_a_bad_record(tmp_path, tokens):
         with pytest.raises(sf.StepfeedError, match="'score' is 'n/a', not a number"):
             batch(keep=["score"])
         assert batch(keep=["score"], bad_records="skip")["score"] == [0.5, float("inf")]
-        assert batch(keep={"score": "sample"})["score"][1] == "n/a"
+        assert batch(keep={"score": "text"})["score"][1] == "n/a"
+
+
+def test_a_column_of_text_stays_text_in_a_csv(tmp_path):
+    for cells, keep in ((["72", "1,080", "0.50"], {"id": "text"}), (["007", "x", "y"], ["id"])):
+        (path := tmp_path / "a.csv").write_text(
+            "input_ids,id\n" + "".join(f'[1],"{c}"\n' for c in cells)
+        )
+        assert batch_of(path, keep=keep)["id"] == cells
+
+
+def test_arrays_as_pandas_writes_them_to_a_csv(tmp_path):
+    records = [
+        {"input_ids": list(range(size)), "gain": [1.0, -2.5] * (size // 2)} for size in (2, 60)
+    ]
+    table_of(records).to_pandas().to_csv(path := tmp_path / "a.csv")
+    assert batch_of(path, keep=["gain"]) == batch_of(records)
+    with pytest.raises(sf.StepfeedError, match="not a list of 64-bit integers but a text"):
+        batch_of(pd.read_csv(path))
+    pd.DataFrame({"input_ids": [np.arange(2000)]}).to_csv(path)  # NumPy prints only its ends
+    with pytest.raises(sf.StepfeedError, match="line 2: the tokens are"):
+        batch_of(path)
+
+
+def test_a_gap_in_a_kept_field_is_a_bad_record(held):
+    data = held({"input_ids": [1], "reward": 0.5}, {"input_ids": [2]})
+    with pytest.raises(sf.StepfeedError, match="it has no 'reward'"):
+        batch_of(data, keep=["reward"])
+
+
+def test_text_that_wins_over_tokens_is_warned_of_unless_it_is_named(held, caplog):
+    batch = partial(batch_of, held({"text": "ab", "input_ids": [5, 6]}), {"tokenizer": "bytes"})
+    assert batch(field="text")["input_ids"] == [[*b"ab", 256]]
+    assert batch(field="input_ids")["input_ids"] == [[5, 6]]
+    assert caplog.text == ""
+    assert batch() == batch(field="text")
+    assert "has `text` and `input_ids`" in caplog.text
 
 
 def test_decimal_commas_do_not_pass_for_text(tmp_path):

@@ -116,9 +116,10 @@ def test_tar_shards(tmp_path):
 def test_with_no_card_a_folder_is_all_its_files_unless_a_split_is_named(tmp_path, caplog):
     folder = hub(tmp_path / "train-data", "test.jsonl", "train.jsonl")
     (folder / "README.md").unlink()
-    assert texts_of(indexed(folder)) == ["test.jsonl", "train.jsonl"]
-    assert "set `split` to take one" in caplog.text
     for data in (folder, folder / "*.jsonl"):
+        caplog.clear()
+        assert texts_of(indexed(data)) == ["test.jsonl", "train.jsonl"]
+        assert "set `split` to take one" in caplog.text
         assert texts_of(indexed(data, split="test")) == ["test.jsonl"]
     with pytest.raises(SettingError, match="`split` does not apply"):
         indexed(["a", "b"], split="test")

@@ -64,7 +64,7 @@ def test_any_files_are_cut_after_each_eos(tmp_path_factory, files, tokens_a_read
         (TOKENS, {"eos": 9}, "the token 9 is nowhere"),
         (TOKENS, {"dtype": "uint32"}, "holds uint16, and not uint32"),
         (TOKENS, {"dtype": "unit16"}, "did you mean 'uint16'"),
-        (TOKENS, {"keep": ["gain"]}, "no field 'gain' beside its tokens"),
+        (TOKENS, {"keep": ["gain"]}, "cannot keep 'gain'"),
         (TOKENS.reshape(2, 3), {"eos": 0}, "remove `eos`"),
         (TOKENS / 2, {}, "and not tokens"),
         (np.array([[1], None], object), {}, "and not tokens"),
@@ -80,6 +80,13 @@ def test_a_size_that_does_not_fit_is_refused(tmp_path):
     for content in (TOKENS.tobytes()[:-1], llm_c(TOKENS, 20240520, 1)[:-2]):
         with pytest.raises(sf.StepfeedError, match="do not fit"):
             store_of(write(tmp_path / "a.bin", content), dtype="uint16")
+
+
+@pytest.mark.parametrize(("saved", "given"), [("u2", "int16"), ("u2", "uint32"), ("u4", "uint16")])
+def test_a_wrong_type_is_refused(tmp_path, saved, given):
+    path = write(tmp_path / "a.bin", np.arange(0, 50_000, 100).astype(saved).tobytes())
+    with pytest.raises(sf.StepfeedError, match="cannot be right: check `dtype`"):
+        store_of(path, dtype=given)
 
 
 def test_a_flat_array_is_warned_of(caplog):

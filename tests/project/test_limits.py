@@ -142,6 +142,32 @@ def repeated(first, then):
     return f"{{% set ns = namespace(x={first}) %}}{loop}{{{{ ns.x }}}}"
 
 
+def test_a_multiple_of_micro_batches(refuses):
+    refuses({"sf.plan_step([1], sf.Layout(8, count_multiple=10**9))": "limit of 1,048,576"})
+
+
+def test_the_depth_of_a_folder(refuses, tmp_path):
+    for folder in (tmp_path / "looped", tmp_path.joinpath("deep", *"d" * 70)):
+        folder.mkdir(parents=True)
+        (folder / "a.txt").write_text("a")
+    for name in "bc":
+        (tmp_path / "looped" / name).symlink_to(".")
+    for level in range(40):  # no loop, but 2 ** 40 ways down
+        (tmp_path / f"forks{level}").mkdir()
+        for name in "bc":
+            (tmp_path / f"forks{level}" / name).symlink_to(f"../forks{level + 1}")
+    (tmp_path / "looped").joinpath("../forks39/a.txt").write_text("a")
+    start = "first_step({!r}, samples_per_step=1, tokenizer='bytes')".format
+    refuses(
+        {
+            start("deep"): "limit of 64 folders deep",
+            start("looped"): "would be read twice",
+            start("looped/**/*.txt"): "would be read twice",
+            start("forks0"): "would be read twice",
+        }
+    )
+
+
 def test_the_work_of_a_template(refuses):
     loop, end = "{% for _ in range(99999) %}", "{% endfor %}"
     long = "{% set s = 'x' * 10**7 %}"

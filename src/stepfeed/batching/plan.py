@@ -216,7 +216,7 @@ def plan_step(
     [[[0], [3]], [[1], [2]]]
     """
     lengths, targets = checked_samples(lengths, targets, layout)
-    dp_size = checked_ranks(whole_number("dp_size", dp_size))
+    dp_size = checked_ranks(whole_number("dp_size", dp_size), layout.count_multiple)
     weights = loss_weights(targets, loss_per)
     numbers = None if groups is None else number_groups(groups, len(lengths))
     assignment = assign(lengths, layout, dp_size, numbers)

@@ -55,7 +55,12 @@ def plan_updates(
     loss_weights(targets, loss_per)  # refuses a bad `loss_per` now, not at the first update
     numbers = None if groups is None else number_groups(groups, len(lengths))
     rollout = _Rollout(
-        lengths, targets, numbers, layout, checked_ranks(whole_number("dp_size", dp_size)), loss_per
+        lengths,
+        targets,
+        numbers,
+        layout,
+        checked_ranks(whole_number("dp_size", dp_size), layout.count_multiple),
+        loss_per,
     )
     seed, epochs = whole_number("seed", seed, least=0), whole_number("epochs", epochs)
     keys = (derive_key("updates", seed, epoch) if shuffle else None for epoch in range(epochs))

@@ -41,9 +41,9 @@ class TokenFields:
         kinds = {name: _kind_of(name, each) for name, each in lengths.items()}
         for name, declared in (keep or {}).items():
             if declared and (declared, kinds.get(name)) != (TOKEN, NEXT_TOKEN):
-                kinds[name] = declared
+                kinds[name] = TOKEN if declared == TOKEN else SAMPLE
         names = None if keep is None else tuple(name for name in keep if name not in LABEL_FIELDS)
-        numbers = (name for name in names or () if keep and not keep[name])
+        numbers = (name for name in names or () if keep and keep[name] != "text")
         return cls(kinds, names, as_given, tuple(n for n in numbers if _is_numbers(n, samples)))
 
     @property
@@ -105,10 +105,11 @@ class TokenFields:
         per_sample: dict[str, Any] = {}
         for name in (other_numbers(sample) if whole else ()) if self.keep is None else self.keep:
             kind, value = self.kinds.get(name, SAMPLE), sample.get(name)
+            value = None if self.keep is not None and is_absent(value) else value
             if name in self.numbers and value is not None and not is_numeric(value):
                 raise BadRecordError(
                     f"{name!r} is {shown(value)}, not a number (if it may be text, set "
-                    f"`keep: {{{name}: sample}}`)"
+                    f"`keep: {{{name}: text}}`)"
                 )
             if kind == SAMPLE and value is not None:
                 per_sample[name] = value
@@ -178,7 +179,8 @@ def _per_token(name: str, values: Any, size: int, *fewer: int) -> NDArray[Any]:
         problem = f"{name!r} has {len(array):,} values for {size:,} tokens"
     else:
         return array
-    other_fix = "" if name in MASKS else f" (if it is the sample's, set `keep: {{{name}: sample}}`)"
+    whose = "labels are classes or translations" if name == "labels" else "it is the sample's"
+    other_fix = "" if name in MASKS else f" (if {whose}, set `keep: {{{name}: sample}}`)"
     raise BadRecordError(problem + other_fix)
 
 
@@ -188,7 +190,8 @@ def _integers(values: Any, subject: str, kinds: str = "iu") -> NDArray[Any]:
         array = array.astype(np.int64)  # as pandas writes a column that once had a gap
     is_too_large = array.dtype == np.uint64 and array.max(initial=0) >= 2**63
     if array.ndim != 1 or (len(array) and array.dtype.kind not in kinds) or is_too_large:
-        raise BadRecordError(f"{subject} {shown(values)}, not a list of 64-bit integers")
+        hint = " but a text (a CSV's path reads JSON lists)" * isinstance(values, str)
+        raise BadRecordError(f"{subject} {shown(values)}, not a list of 64-bit integers{hint}")
     return array if array.dtype.kind in "iu" else array.astype(np.int64)
 
 

@@ -51,7 +51,7 @@ def shape_in_memory(head: Sequence[Any], settings: ReadSettings) -> Shape:
     shape = next(iter(possible_shapes(head, settings)), Shape("record"))
     if shape.kind == "tokens" and shape.names:
         ids = (find_field(r, shape.names[0]) for r in head if has_fields(r, shape.names))
-        is_usable = any(as_array(each).ndim == 1 for each in ids)
+        is_usable = any(isinstance(each, str) or as_array(each).ndim == 1 for each in ids)
     else:
         is_text = shape.kind != "tokens" and (bool(shape.names) or isinstance(first, str | list))
         is_usable = is_text and settings.tokenizer is not None
@@ -84,13 +84,8 @@ def indexed(
     from stepfeed.indexing.index import index_records
 
     dataset = index_records(batches, content, settings)
-    if not (settings.field == "text" and shape.kind != "tokens" and is_token_sample(first)):
-        return dataset
-    _log.warning(
-        f"stepfeed: source {settings.source!r} has both `text` and `input_ids`, and trains on the "
-        "text: set `field: input_ids` to train on the tokens and their labels"
-    )
-    return dataset.corrected(Correction.TEXT_FIRST)
+    was_tokens = settings.field == "text" and shape.kind != "tokens" and is_token_sample(first)
+    return dataset.corrected(Correction.TEXT_FIRST) if was_tokens else dataset
 
 
 def count_tokens(

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from stepfeed.formats.table import DATA_SUFFIXES, RECORD_SUFFIXES
 from stepfeed.storage.file import File, printable_name, suffix_of
 from stepfeed.storage.listing import WILDCARD, exists, glob, is_file, is_folder
 
-_NOT_DATA = ("_SUCCESS", "_metadata", "_common_metadata")  # Spark and Dask leave these
+_NOT_DATA = ("/_SUCCESS", "/_metadata", "/_common_metadata")  # Spark and Dask leave these
 _PATH_LIKE = re.compile(r"(?!\w+://)(\S*/\S*|\S+\.[a-zA-Z*][\w*]{0,9})")
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _STRINGS_TO_LOOK_AT = 16
@@ -102,8 +101,8 @@ class _Finder:
             raise DataError(f"{self._source}: {_why_nothing(Path(pattern))}")
         if self._settings.split is not None:
             names = files_of_split(path, names, self._settings)
-        elif is_folder(path):
-            warn_of_splits(path, names, self._settings)
+        else:
+            warn_of_splits(names, self._settings)
         return self._of_one_kind(path, names) if is_folder(path) else names
 
     def _matches_of_glob(self, pattern: str) -> list[str]:
@@ -126,7 +125,7 @@ class _Finder:
 
     def _glob(self, pattern: str, root: str) -> tuple[list[str], list[str]]:
         names, folders = glob(pattern, root, os.path.normpath(self._settings.cache))
-        return [name for name in names if name.rpartition(os.sep)[2] not in _NOT_DATA], folders
+        return [name for name in names if not name.endswith(_NOT_DATA)], folders
 
     def _of_one_kind(self, folder: str, names: list[str]) -> list[str]:
         suffixes = set(map(suffix_of, names))
@@ -141,11 +140,13 @@ class _Finder:
 
 def _refuse_repeats(names: Sequence[str], source: str) -> None:
     """A file may be reached twice by two spellings, or through a link to its folder."""
-    real_folder = cache(os.path.realpath)
+    real = {each: os.path.realpath(each) for each in {name.rpartition(os.sep)[0] for name in names}}
+    if len(set(real.values())) == len(real) and len(set(names)) == len(names):
+        return
     seen = set()
     for path in names:
         folder, _, name = path.rpartition(os.sep)
-        if (place := (real_folder(folder), name)) in seen:
+        if (place := (real[folder], name)) in seen:
             raise DataError(
                 f"source {source!r} names {printable_name(path)} twice: name it once, and use "
                 "`weight` or `epochs` to repeat data"
@@ -183,5 +184,8 @@ def _why_nothing(path: Path) -> str:
     except OSError:
         advice = ""
     if not advice.startswith("did you mean"):
-        advice = "check the path (an episode log must first be made, by stepfeed.EpisodeLog(path))"
+        advice = (
+            "check the path. A dataset of the hub must first be downloaded, and an episode log "
+            "made, by stepfeed.EpisodeLog(path)"
+        )
     return f"{name} does not exist: {advice}"

@@ -24,6 +24,7 @@ from stepfeed.stores.tokens import TokenShard, TokenStore
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLM_C_HEADER = 1024
+_LARGEST_VOCABULARY = 1 << 24
 _TOKENS_A_READ = 1 << 22
 
 
@@ -75,10 +76,12 @@ def _array_in(file: File, settings: ReadSettings) -> _Array:
     elif wanted is None:
         raise SettingError(
             f"{source} has no header that gives the type of its tokens: set `dtype` (such as "
-            "uint16) and `eos`, the token that ends a document. If it is text, set `format: text`"
+            "uint16) and `eos`, the token that ends a document, if it has one. If it is text, set "
+            "`format: text`"
         )
     else:
         array = _Array(file, 0, wanted, file.size // wanted.itemsize)
+        _check_type(np.frombuffer(start, wanted, len(start) // wanted.itemsize), source)
     if wanted is not None and array.dtype != wanted:
         raise SettingError(f"{source} holds {array.dtype}, and not {wanted}: remove `dtype`")
     if array.begin + array.length * array.dtype.itemsize != file.size:
@@ -89,6 +92,16 @@ def _array_in(file: File, settings: ReadSettings) -> _Array:
     if array.width is not None and settings.eos is not None:
         raise SettingError(f"{source} is a table, with a sample in each row: remove `eos`")
     return array
+
+
+def _check_type(tokens: NDArray[Any], source: str) -> None:
+    """Read in the wrong type, tokens are negative, huge, or every other one is 0."""
+    is_too_narrow = len(tokens) >= 256 and tokens[::2].any() and not tokens[1::2].any()
+    if is_too_narrow or tokens.min(initial=0) < 0 or tokens.max(initial=0) >= _LARGEST_VOCABULARY:
+        raise SettingError(
+            f"{source} read as {tokens.dtype} has the tokens {tokens[:4].tolist()}, and up to "
+            f"{tokens.max():,}, which cannot be right: check `dtype`, or save it with np.save"
+        )
 
 
 def _numpy_array(file: File, start: bytes, source: str) -> _Array:
@@ -125,7 +138,8 @@ def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]
     if eos is not None and not has_eos:
         raise SettingError(
             f"source {settings.source!r}: the token {eos} is nowhere in its files, read as "
-            f"{arrays[0].dtype}: check `eos` and `dtype`"
+            f"{arrays[0].dtype}: check `eos` and `dtype`, or leave `eos` out to make each file "
+            "one document"
         )
     yield np.array(counts)
 

@@ -70,9 +70,10 @@ def files_of_split(path: str, names: Sequence[str], settings: ReadSettings) -> l
     return splits[choose_split(splits, settings, printable_name(path))]
 
 
-def warn_of_splits(folder: str, names: Sequence[str], settings: ReadSettings) -> None:
-    """With no card, a folder is all of its files."""
-    some = [*names[:64], *names[-64:]]
+def warn_of_splits(names: Sequence[str], settings: ReadSettings) -> None:
+    """A glob, or a folder with no card, is all of its files."""
+    some = [name for name in (*names[:64], *names[-64:]) if suffix_of(name) in DATA_SUFFIXES]
+    folder = os.path.commonpath([name.rpartition(os.sep)[0] or os.sep for name in some or names])
     if "train" in (splits := _by_names(folder, some)) and len(splits) > 1:
         _warn(settings, f"it takes the splits {list(splits)} together: set `split` to take one")
 
@@ -127,7 +128,8 @@ def _declared(folder: str, configs: Any, settings: ReadSettings) -> Splits | Non
         defaults = [c for name, c in named.items() if c.get("default") or name == "default"]
         if len(named) > 1 and not defaults:
             splits = _patterns(folder, next(iter(named.values()))) or {"train": ["**"]}
-            example = Path(folder, (splits.get("train") or next(iter(splits.values())))[0])
+            patterns = splits.get(settings.split or "train") or next(iter(splits.values()))
+            example = Path(folder, patterns[0])
             raise SettingError(
                 f"source {settings.source!r}: {printable_name(folder)} has the configs "
                 f"{list(named)[:16]}, and no default: give the files of one as `data`, such as "

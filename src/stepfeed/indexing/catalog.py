@@ -40,6 +40,7 @@ class Entry:
     rules: int = 1  # the version of the reading rules that made it
     corrections: list[str] = field(default_factory=list)  # those that apply to its data
     left_out: list[str] = field(default_factory=list)  # numeric fields that `keep` could name
+    rivals: list[str] = field(default_factory=list)  # usual fields that `text` won over
     notices: dict[str, int] = field(default_factory=dict)  # each with the file that it is about
 
 

@@ -25,7 +25,9 @@ class Digests:
     def __init__(self, cache: Path, key: str) -> None:
         self._cache = cache
         self.path = cache / "stamps" / f"{key}.v1.json"
-        self._trusted = 3 if can_write(self.path.parent) else 2  # or a chmod would slow every start
+        self._is_read_only = not can_write(
+            self.path.parent
+        )  # then a chmod must not slow every start
         self._folders: dict[str, str] = {}
         self.forget()
         with suppress(OSError, ValueError, TypeError):
@@ -36,9 +38,12 @@ class Digests:
 
     def recall(self, file: File) -> str:
         """Return a file's digest if it is remembered, and otherwise an empty string."""
-        entry, parts = self._memo.get(self._name(file)), self._trusted
-        is_same = isinstance(entry, list) and tuple(entry[:parts]) == file.version[:parts]
-        return str(entry[-1]) if entry and is_same else ""
+        entry = self._memo.get(self._name(file))
+        if not (isinstance(entry, list) and len(entry) == 4):
+            return ""
+        size, modified, changed, known = entry
+        is_same = size == file.size and modified == file.modified
+        return str(known) if is_same and (changed == file.changed or self._is_read_only) else ""
 
     def find(self, files: Sequence[File], executor: Executor | None) -> list[str]:
         """Return the digest of each file, reading those that are not remembered."""

@@ -18,11 +18,13 @@ class Findings:
     kinds: dict[str, str] = field(default_factory=dict)
     corrections: set[Correction] = field(default_factory=set)
     left_out: set[str] = field(default_factory=set)
+    rivals: set[str] = field(default_factory=set)
     notices: dict[str, int] = field(default_factory=dict)
 
     def add(self, file: int, batch: Parsed, shape: Shape, encoded: Encoded | None) -> None:
         self.corrections.update(batch.corrections)
         self.notices = dict.fromkeys(batch.notices, file) | self.notices
+        self.rivals.update(shape.rivals)
         kinds, keep = shape.fields.kinds, shape.fields.keep or ()
         self.kinds = merged_kinds(self.kinds, {name: kinds.get(name, SAMPLE) for name in keep})
         if kinds.get("labels") == SAMPLE:
@@ -45,6 +47,7 @@ class Findings:
             rules=RULES_VERSION,
             corrections=sorted(correction.name for correction in self.corrections),
             left_out=sorted(self.left_out),
+            rivals=sorted(self.rivals),
             notices=self.notices,
         )
 

@@ -159,6 +159,12 @@ def _give_notices(
     about = {text: e.first_file + file for e in entries[::-1] for text, file in e.notices.items()}
     for text, file in list(about.items())[:8]:
         _log.warning(f"stepfeed: source {settings.source!r}: {files[file]}: {text}")
+    if not settings.is_field_given and (rivals := {name for e in entries for name in e.rivals}):
+        _log.warning(
+            f"stepfeed: source {settings.source!r} has `text` and `{min(rivals)}`, and trains on "
+            "all of the text: to train on the other, with its labels or masks, name it in `field`; "
+            "or set `field: text`"
+        )
     name_left_out((name for entry in entries for name in entry.left_out), settings)
     count_empty(sum(entry.empty for entry in entries), settings)
 

@@ -133,7 +133,11 @@ class _Shard:
         if shape.kind != "record":
             tokenizer = _load_once(settings.tokenizer) if shape.kind != "tokens" else None
             encoded = encode_records(batch.records, shape, tokenizer, self._skips)
-            batch, numbers = batch.without(encoded.bad), np.delete(numbers, list(encoded.bad), 0)
+            if encoded.bad:
+                batch, numbers = (
+                    batch.without(encoded.bad),
+                    np.delete(numbers, list(encoded.bad), 0),
+                )
             self.empty += int(np.count_nonzero(np.diff(encoded.tokens.offsets) == 0))
         self._count_bad(name, batch)
         self.findings.add(file, batch, shape, encoded)

@@ -20,6 +20,7 @@ from stepfeed.storage.spool import Spool
 from stepfeed.tokenization.records import Encoded
 
 _INTEGERS = tuple(map(np.dtype, ("u1", "u2", "i4", "i8")))  # each holds all of the one before
+_RANGES = {kind: (np.iinfo(kind).min, np.iinfo(kind).max) for kind in _INTEGERS}
 _COPY_STEP = 1 << 18
 
 
@@ -50,7 +51,7 @@ def _narrowest(values: NDArray[Any]) -> np.dtype[Any]:
     if values.dtype.kind == "f":
         return values.dtype
     low, high = int(values.dtype.kind == "i" and values.min(initial=0)), int(values.max(initial=0))
-    return next(t for t in _INTEGERS if np.iinfo(t).min <= low and high <= np.iinfo(t).max)
+    return next(kind for kind, (least, most) in _RANGES.items() if least <= low and high <= most)
 
 
 class ShardWriter:

@@ -23,6 +23,7 @@ from stepfeed.readers.streams import TextStream, last_line_end, not_utf8, open_t
 from stepfeed.storage.file import File
 
 _IN_JSON = {"True": "true", "False": "false", "inf": "Infinity", "nan": "NaN"}
+_PRINTED_ARRAY = re.compile(r"\[[-+.\w\s]+\]")
 _PYTHON_WORD = re.compile("|".join(_IN_JSON))
 
 
@@ -33,10 +34,13 @@ def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
             return
         if header.delimiter == "\t" and _quotes_are_text(stream, header):
             header = replace(header, quoting=csv.QUOTE_NONE)
-        # The cells of whole records stay strings.
-        typed = () if settings.field is None else (*LABEL_FIELDS, *(settings.keep or ()))
-        wanted = {name.casefold() for name in typed}
-        numbers = [name for name in header.names if name.casefold() in wanted]
+        kept = {name.casefold() for name, kind in (settings.keep or {}).items() if kind != "text"}
+        numbers = [
+            name
+            for name in (() if settings.field is None else header.names)  # whole records stay text
+            if name.casefold() in LABEL_FIELDS
+            or (name.casefold() in kept and name in header.numbers)
+        ]
         for batch, held in in_batches(_records(stream, header, numbers)):
             batch.unread = tuple(header.numbers)
             if header.titles and not header.has_field:
@@ -135,11 +139,20 @@ def _record(names: list[str], lists: list[str], numbers: list[str], cells: list[
     for name in lists:
         with suppress(ValueError):
             if isinstance(cell := record[name], str) and cell[:1] == "[":
-                record[name] = from_json(cell)
+                record[name] = from_json(_with_commas(cell))
     return record
+
+
+def _with_commas(cell: str) -> str:
+    """pandas writes an array as NumPy prints it. One that is shortened with "..." stays bad."""
+    if not _PRINTED_ARRAY.fullmatch(cell):
+        return cell
+    return f"[{','.join(re.sub(r'[.]$', '.0', number) for number in cell[1:-1].split())}]"
 
 
 def _numbers(cell: str) -> Any:
     """Return a number or a list of them, as JSON or Python writes it; None for an empty cell."""
-    value = from_json(_PYTHON_WORD.sub(lambda word: _IN_JSON[word[0]], cell) or "null")
+    value = from_json(
+        _PYTHON_WORD.sub(lambda word: _IN_JSON[word[0]], _with_commas(cell)) or "null"
+    )
     return value if value is None or is_numeric(value) else cell

@@ -17,6 +17,7 @@ from stepfeed.readers.fields import LIST_FIELDS
 _ROWS_TO_LOOK_AT = 64
 BLANKS = " \t\x1a"  # DOS ends a file with Ctrl-Z
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date
+_NUMBERS = re.compile(r"\s*(\[.*\]|[-+]?[\d.,]+(e[-+]?\d+)?|-?inf\w*|true|false)\s*", re.I | re.S)
 _LIST = re.compile(r'\[\s*(\d+\s*,[\d\s,]*|\{\s*"(role|content|from)".*)\]', re.DOTALL)
 _MOST_TITLE_LINES = 3
 
@@ -31,7 +32,7 @@ class Header:
     has_field: bool  # it names what the recipe asks for
     regularity: float  # the share of the next rows that are as wide
     lists: list[str]  # the columns that hold tokens or messages, as JSON
-    numbers: list[str]  # those whose first cell is a number, or a list of them
+    numbers: list[str]  # those whose first cells are mostly numbers, or lists
     titles: int  # the rows above it that are not empty
     quoting: Any = csv.QUOTE_MINIMAL
 
@@ -88,8 +89,8 @@ def _header_by(text: str, wanted: Sequence[Sequence[str]], delimiter: str) -> He
     alike = [len(cells) == len(rows[line]) for below, cells in rows.items() if below >= line]
     body = [rows[below] for below in rows if below > line]
     lists = _list_columns(rows[line], body, wanted)
-    first = zip(map(_name, rows[line]), body[0] if body else (), strict=False)
-    numbers = [name for name, cell in first if name and _NUMBER.fullmatch(cell.strip("[]"))]
+    columns = zip(map(_name, rows[line]), *(r for r in body if len(r) == width), strict=False)
+    numbers = [name for name, *cells in columns if name and _are_mostly_numbers(cells)]
     regularity, titles = sum(alike) / len(alike), len(rows) - len(alike)
     return Header(line, rows[line], delimiter, bool(named), regularity, lists, numbers, titles)
 
@@ -125,6 +126,11 @@ def _list_columns(
 
     names = map(_name, header)
     return [name for column, name in enumerate(names) if holds_lists(column, name.casefold())]
+
+
+def _are_mostly_numbers(cells: list[str]) -> bool:
+    votes = [bool(_NUMBERS.fullmatch(cell)) for cell in filled(cells)]
+    return 2 * sum(votes) > len(votes)
 
 
 def _name(cell: str) -> str:

@@ -19,7 +19,7 @@ from stepfeed.schedules._schedule import LengthNeededError
 # A number, a schedule as a recipe writes it, or a function of the step.
 Scheduled = float | Mapping[str, Any] | Callable[[int], float]
 
-_KINDS = ("token", "sample")
+_KINDS = ("token", "sample", "text")
 _TOKEN_TYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 
 
@@ -106,7 +106,9 @@ def _keep(value: Any) -> Any:
     if isinstance(value, Mapping):
         for name, kind in value.items():
             if kind not in _KINDS:
-                raise KeyedError((name,), f"must be token or sample, not {reprlib.repr(kind)}")
+                raise KeyedError(
+                    (name,), f"must be token, sample or text, not {reprlib.repr(kind)}"
+                )
     names = [value] if isinstance(value, str) else value
     if not isinstance(names, list | tuple | Mapping) or not all(
         isinstance(n, str) and n for n in names

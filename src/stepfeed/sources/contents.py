@@ -38,8 +38,8 @@ class Contents:
             self._kind = _Kind(dataset.fields, counts_tokens=True, has_labels=True)
         if unknown := set(keep or ()).difference(self._may_keep(keep or {})):
             raise SettingError(
-                f"source {dataset.name!r} has no field {min(unknown)!r} beside its tokens: remove "
-                "it from `keep`. Whole records keep all their fields anyway"
+                f"source {dataset.name!r} cannot keep {min(unknown)!r}: its samples are either "
+                "bare tokens, or whole records with all their fields. Remove `keep`"
             )
 
     def targets(self, rows: Ints, starts: Ints, stops: Ints) -> Ints:
@@ -76,8 +76,8 @@ class Contents:
         if len((tokens := self._row(fields, piece, row)).ids) != size:
             raise DataError(
                 f"{self._dataset.describe(row)} has {len(tokens.ids):,} tokens, but its size is "
-                f"given as {size:,}: correct `sizes`, or remove `field: null`; or give the feed a "
-                "`collate` if these are not tokens"
+                f"given as {size:,}: leave out `sizes` and `field: null`, so that its tokens are "
+                "counted, or give the feed a `collate` if these are not tokens"
             )
         return tokens
 

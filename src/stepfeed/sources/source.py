@@ -183,6 +183,7 @@ def _read_settings(
         source=name,
         cache=(recipe.cache or default_cache()).expanduser().absolute(),
         tokenizer=recipe.tokenizer,
+        is_field_given="field" in spec.model_fields_set,
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
         keep_text=callable(by),

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from stepfeed.errors import StepfeedError, StoreError
@@ -82,10 +83,15 @@ def suffix_of(name: str) -> str:
     >>> suffix_of("a.v2.JSONL.gz")
     '.jsonl'
     """
-    stem, _, suffix = (name := name.rpartition(os.sep)[2].lower()).rpartition(".")
-    if suffix in ("gz", "gzip", "zst", "zstd", "bz2", "xz"):
-        stem, _, suffix = name[: len(stem)].rpartition(".")
-    return f".{suffix}" if stem.lstrip(".") else ""
+    return _suffix(name[name.rfind(os.sep) + 1 :].lstrip(".").partition(".")[2])
+
+
+@lru_cache(maxsize=64)  # a million files have only a few
+def _suffix(extensions: str) -> str:
+    parts = extensions.lower().split(".") if extensions else []
+    if parts and parts[-1] in ("gz", "gzip", "zst", "zstd", "bz2", "xz"):
+        parts.pop()
+    return f".{parts[-1]}" if parts else ""
 
 
 def printable_name(path: str | os.PathLike[str]) -> str:

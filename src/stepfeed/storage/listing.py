@@ -41,12 +41,12 @@ def glob(pattern: str, root: str, ignored: str = "") -> tuple[list[str], list[st
                 f"{printable_name(link)} is {printable_name(first)} again, through a link, so its "
                 "files would be read twice: remove the link, or choose files with a glob"
             )
-    return sorted(search.files), sorted(search.folders)
+    return sorted(dict.fromkeys(search.files)), sorted(search.folders)
 
 
 class _Search:
     def __init__(self, ignored: str) -> None:
-        self.files: set[str] = set()
+        self.files: list[str] = []
         self.folders: set[str] = set()
         self.repeats: dict[str, str] = {}
         self._ignored = ignored
@@ -56,7 +56,7 @@ class _Search:
             if is_folder(path):
                 self.folders.add(path)
             elif is_file(path) or (os.path.lexists(path) and not exists(path)):
-                self.files.add(path)  # a broken link too, which must be noticed
+                self.files.append(path)  # a broken link too, which must be noticed
             else:
                 _status(path)
         elif parts[0] == "**":
@@ -70,7 +70,7 @@ class _Search:
                 if not fits(entry.name):
                     continue
                 if len(parts) == 1 and entry.is_file(follow_symlinks=False):  # with no system call
-                    self.files.add(entry.path)
+                    self.files.append(entry.path)
                 else:
                     self.match(entry.path, parts[1:])
 

@@ -26,6 +26,7 @@ class Shape:
     kind: Kind
     names: tuple[str, ...] = ()
     fields: TokenFields = field(default_factory=TokenFields)
+    rivals: tuple[str, ...] = ()  # other usual fields that it won over
 
 
 def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
@@ -88,7 +89,10 @@ def _best_shape(
         wanted = " and ".join(map(repr, settings.wanted_fields[0]))
         raise BadRecordError(f"{lacks(wanted, mapping)}: set `field` to the one to train on")
     if shapes[0].kind == "tokens" or settings.tokenizer is not None:
-        return shapes[0]
+        rivals = (
+            other.names[0] for other in shapes[1:] if other.names and shapes[0].kind == "text"
+        )
+        return replace(shapes[0], rivals=tuple(rivals))
     if settings.sizes is not None:
         return Shape("record")
     raise SettingError(
@@ -109,7 +113,7 @@ def _with_fields(shape: Shape, records: Sequence[Any], settings: ReadSettings) -
             f"its tokens: set `keep: {{{name}: sample}}`, or train on `input_ids`"
         )
     fields = TokenFields.of([kept_of(record, keep) for record in records], keep)
-    return Shape(shape.kind, shape.names, replace(fields, kinds=dict.fromkeys(keep, SAMPLE)))
+    return replace(shape, fields=replace(fields, kinds=dict.fromkeys(keep, SAMPLE)))
 
 
 def _values(records: Sequence[Any], names: tuple[str, ...]) -> list[Any]:
