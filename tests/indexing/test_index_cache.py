@@ -58,6 +58,11 @@ def test_an_index_that_is_up_to_date_is_opened_without_reading_the_data(root):
     assert texts_of(pickle.loads(pickle.dumps(store))) == texts_of(store)
 
 
+def test_a_start_with_nothing_changed_looks_up_no_digest(root, monkeypatch):
+    monkeypatch.setattr(digests.Digests, "recall", lambda *_: pytest.fail("it was looked up"))
+    assert texts_of(watched(root)[0]) == ["a", "aa", "b", "bb", "c", "cc"]
+
+
 def test_only_the_files_that_changed_are_done_again(root):
     before = watched(root)[0].fingerprint
     times = (root / "data/b.jsonl").stat()

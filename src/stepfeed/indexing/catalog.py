@@ -8,14 +8,14 @@ So no process can spoil another's work, with or without a lock.
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
 from stepfeed.errors import StepfeedError, StoreError
-from stepfeed.indexing.digests import Digests
+from stepfeed.indexing.digests import Digests, versions_digest
 from stepfeed.storage.drafts import can_write, remove_abandoned, sync, write_whole
 from stepfeed.storage.file import File
 from stepfeed.storage.locks import locked
@@ -63,6 +63,7 @@ class Catalog:
         self.digests = Digests(self.cache, key)
         self._settings = settings
         self._key = key
+        self._last = self.cache / "stamps" / f"{key}.last.json"
         self._warned = False
 
     def recall(self, key: str) -> list[Entry] | None:
@@ -71,6 +72,25 @@ class Catalog:
             return None
         found = map(self.digests.recall, self._shards(entries))
         return entries if list(found) == [entry.digest for entry in entries] else None
+
+    def recall_last(self, files: Sequence[File]) -> tuple[list[Entry], str] | None:
+        """Return what `note_last` was told, if no file or shard has changed since.
+
+        Over many files this is far quicker than recalling the digest of each.
+        """
+        with suppress(OSError, ValueError, TypeError):
+            versions, key, content = json.loads(self._last.read_bytes())
+            entries = None if self._settings.verify else self._read(key)
+            if entries and versions == versions_digest([*files, *self._shards(entries)]):
+                return entries, content
+        return None
+
+    def note_last(self, files: Sequence[File], key: str, content: str) -> None:
+        """Note the listing of some files, and a digest of them all."""
+        if self.writable and (entries := self.recall(key)):
+            last = versions_digest([*files, *self._shards(entries)]), key, content
+            with suppress(OSError):  # it only saves time
+                write_whole(self._last, json.dumps(last).encode())
 
     def check(self, key: str) -> list[Entry] | None:
         """Return a listing if its shards are intact, reading those that may have changed."""

@@ -6,8 +6,10 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from stepfeed._digest import digest
@@ -29,12 +31,16 @@ class Digests:
             self.path.parent
         )  # then a chmod must not slow every start
         self._folders: dict[str, str] = {}
-        self.forget()
-        with suppress(OSError, ValueError, TypeError):
-            self._memo.update(json.loads(self.path.read_bytes()))
+
+    @cached_property
+    def _memo(self) -> dict[str, list[int | str]]:
+        try:
+            return dict(json.loads(self.path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
     def forget(self) -> None:
-        self._memo: dict[str, list[int | str]] = {}
+        self._memo = {}
 
     def recall(self, file: File) -> str:
         """Return a file's digest if it is remembered, and otherwise an empty string."""
@@ -85,6 +91,13 @@ def source_key(how: str, source: str, files: Sequence[File], cache: Path) -> str
     """Name a source's memo, in a way that outlasts new files and a move with the cache."""
     folder = os.path.commonpath([files[0].url, files[-1].url])
     return digest(how, source, os.path.relpath(folder, cache))
+
+
+def versions_digest(files: Sequence[File]) -> str:
+    """Name some files by their places, sizes and times."""
+    urls, *versions = zip(*files, strict=True)
+    text = "\0".join(urls).encode(errors="surrogateescape")
+    return xxhash.xxh3_128_hexdigest(text + np.array(versions).tobytes())
 
 
 def _has_settled(file: File, now: int) -> bool:

@@ -30,15 +30,19 @@ _log = logging.getLogger("stepfeed")
 def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> Dataset:
     """`read` gives the blocks of one file, in any process."""
     settings = _resolved(settings)
-    how, suffixes = _settings_key(settings), [file.suffix for file in files]
+    how = _settings_key(settings)
     catalog = Catalog(settings, source_key(how, settings.source, files, settings.cache))
-    digests = list(map(catalog.digests.recall, files))
-    if not _is_current(entries := catalog.recall(digest(how, digests, suffixes))):
+    if (last := catalog.recall_last(files)) and _is_current(last[0]):
+        return _dataset(last[0], files, last[1], settings)
+    digests, suffixes = list(map(catalog.digests.recall, files)), [file.suffix for file in files]
+    if not _is_current(entries := catalog.recall(key := digest(how, digests, suffixes))):
         with catalog.alone():
             digests = catalog.digests.find(files, settings.executor)
             if not _is_current(entries := catalog.check(key := digest(how, digests, suffixes))):
                 catalog.digests.save()
                 entries = update_files(key, how, files, digests, read, catalog, settings)
+    if all(map(catalog.digests.recall, files)):  # none is so new that its times may mislead
+        catalog.note_last(files, key, digest(digests))
     return _dataset(entries or [], files, digest(digests), settings)
 
 
