@@ -4,13 +4,11 @@ That is: `python` blocks, and the `$ ` lines of `console` blocks. Before them, s
 `<!-- python -->` runs, and each `yaml` block that starts with a file's name is saved under it.
 """
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from pages import assert_runs
 
 import stepfeed as sf
 
@@ -38,16 +36,7 @@ def script_of(page):
 
 @pytest.mark.parametrize("page", list(filter(script_of, PAGES)), ids=name_of)
 def test_the_code_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(script_of(page))
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        [sys.executable, "page.py"],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert_runs(script_of(page), tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
