@@ -1,5 +1,6 @@
 """A feed under Ctrl-C, a fork and the interpreter's exit."""
 
+import gc
 import itertools
 import os
 import signal
@@ -123,3 +124,11 @@ for collate in [lambda samples: 1 / 0, lambda samples: os._exit(3)] * 2:
     gc.collect()
 """
     assert run(script) == "caught\n" * 4
+
+
+@pytest.fixture(autouse=True)
+def no_collector_callbacks():
+    """Python swallows a KeyboardInterrupt that lands in one, and Hypothesis leaves one behind."""
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    yield
+    gc.callbacks[:] = callbacks
