@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepfeed._types import IGNORED
+from stepfeed._types import IGNORED, Ints
 
 # Fields with one value a token, where 0 takes the token's label away.
 MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
@@ -79,6 +79,11 @@ def length_of(value: Any) -> int | None:
 def has_labels(sample: Any) -> bool:
     """Return whether a token sample has a field that may change its targets."""
     return isinstance(sample, Mapping) and not sample.keys().isdisjoint(LABEL_FIELDS)
+
+
+def shifted_sizes(rows: Ints, starts: Ints, stops: Ints) -> Ints:
+    """Return the targets of tokens that have no labels of their own."""
+    return np.maximum(stops - starts - 1, 0)
 
 
 def cut(sample: Any, size: int, start: int, stop: int, whole: Container[str] = ()) -> Any | None:

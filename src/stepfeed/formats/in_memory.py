@@ -12,7 +12,7 @@ from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.collate.fields import SAMPLE, TokenFields, as_array, other_numbers
-from stepfeed.collate.tokens import LABEL_FIELDS, ids_of, is_token_sample, length_of
+from stepfeed.collate.tokens import LABEL_FIELDS, ids_of, is_token_sample, length_of, shifted_sizes
 from stepfeed.errors import BadRecordError, DataError
 from stepfeed.formats.fingerprints import column_digest
 from stepfeed.indexing.cache import cached_array
@@ -188,8 +188,3 @@ def with_tokens(
     fingerprint = fingerprint_of(content(), len(good), settings)
     view = select(dataset, good, fingerprint, bad_records=len(dataset) - len(good))
     return view.corrected(Correction.BAD_TOKENS)
-
-
-def shifted_sizes(rows: Ints, starts: Ints, stops: Ints) -> Ints:
-    """Return the targets of tokens that have no labels of their own."""
-    return np.maximum(stops - starts - 1, 0)

@@ -13,7 +13,7 @@ import numpy as np
 from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
-from stepfeed.collate.tokens import ids_of, is_token_sample
+from stepfeed.collate.tokens import ids_of, is_token_sample, shifted_sizes
 from stepfeed.errors import DataError, SettingError, failure
 from stepfeed.formats.fingerprints import column_digest, samples_digest, spread_rows
 from stepfeed.formats.in_memory import (
@@ -21,7 +21,6 @@ from stepfeed.formats.in_memory import (
     has_usual_names,
     indexed,
     shape_in_memory,
-    shifted_sizes,
     with_tokens,
 )
 from stepfeed.stores.dataset import Dataset

@@ -16,6 +16,7 @@ from stepfeed.collate.tokens import (
     ids_of,
     is_token_sample,
     length_of,
+    shifted_sizes,
 )
 from stepfeed.errors import BadRecordError, DataError, SettingError
 from stepfeed.stores.dataset import Dataset
@@ -94,7 +95,7 @@ class Contents:
         if fields is None or not counts_tokens:
             return stops - starts
         if not labelled:
-            return np.maximum(stops - starts - 1, 0)
+            return shifted_sizes(rows, starts, stops)
         pieces = zip(
             self._dataset.read(rows), rows.tolist(), map(slice, starts, stops), strict=True
         )

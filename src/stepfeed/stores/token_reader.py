@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepfeed._types import Ints
+from stepfeed.collate.tokens import shifted_sizes
 from stepfeed.errors import DataError
 from stepfeed.storage.mapping_pool import deferred_unmapping
 from stepfeed.storage.read_ahead import ReadAhead
@@ -44,7 +45,7 @@ class TokenReader:
         return sizes
 
     def targets(self, numbers: Ints, rows: Ints, starts: Ints, stops: Ints) -> Ints:
-        targets: Ints = np.maximum(stops - starts - 1, 0)
+        targets: Ints = shifted_sizes(rows, starts, stops)
 
         def read(locations: Ints, part: slice) -> None:
             # Every rank asks for the whole step, so rows without labels are left unread.
