@@ -1,5 +1,6 @@
 """What each rank runs in test_ranks.py."""
 
+import sys
 from dataclasses import replace
 
 import torch
@@ -7,13 +8,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from training import toys
 
 import stepfeed as sf
 from stepfeed.torch import Loss, accumulate, calibrate, causal_lm_loss, evaluate
+from stepfeed.torch.ranks import parameter_groups
 
 
 def sharded(model, mesh=None):
@@ -133,6 +135,58 @@ def unused_heads(tasks):
         model.zero_grad()
         accumulate(model, step, toys.call)
     return [head.grad if head.grad is None else head.grad.item() for head in model.module.heads]
+
+
+class Tasks(nn.Module):
+    """A trunk, and heads of one shape, so that FSDP can take one for another."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.trunk = nn.Linear(4, 4)
+        self.heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
+
+    def forward(self, tasks):
+        hidden = self.trunk(torch.arange(4.0)).tanh()
+        return sum(self.heads[task](hidden).square().sum() for task in tasks)
+
+
+def gradients_by_name(model):
+    return {n: toys.flat([w.grad]) for n, w in model.named_parameters() if w.grad is not None}
+
+
+def sharded_heads(tasks):
+    """Return the gradients, or the error, under each way of sharding."""
+    mesh, results = init_device_mesh("cpu", (dist.get_world_size(),)), {}
+    recipe = sf.Recipe(sources={"a": tasks}, samples_per_step=len(tasks), steps=2, shuffle=False)
+    for way in ("plain", "deferred", "deferred in bfloat16", "older torch", "each head"):
+        model = Tasks()
+        halved = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        options = {"mp_policy": halved} if "bfloat16" in way else {}
+        for part in (model.trunk, *(model.heads if way == "each head" else ()), model):
+            fully_shard(part, mesh=mesh, **options)
+        if way == "older torch":
+            for group in parameter_groups([model, model.trunk]):
+                group.__class__ = _without_the_setting(type(group))
+        try:
+            for step in sf.Feed(recipe, sf.Layout(1), collate=list):
+                model.zero_grad()
+                accumulate(model, step, toys.call, defer_fsdp_sync="deferred" in way)
+            results[way] = gradients_by_name(model)
+        except sf.StepfeedError as error:
+            results[way] = str(error)
+    return results
+
+
+def _without_the_setting(kind):
+    """FSDP's group of parameters, on which only torch itself finds the setting, and finds it off."""
+
+    def setting(_group):
+        if sys._getframe(1).f_globals["__name__"].startswith("torch."):
+            return False
+        raise AttributeError
+
+    return type(kind.__name__, (kind,), {"reduce_scatter_unused_params": property(setting)})
 
 
 def disagreement(about):

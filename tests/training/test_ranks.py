@@ -113,6 +113,19 @@ def test_heads_that_a_last_micro_batch_leaves_unused(on_ranks):
     assert results == [[0.75, 0.25, None]] * 2
 
 
+def test_fsdp_keeps_apart_the_heads_that_different_ranks_use(on_ranks):
+    tasks, model = [0, 1, 1, 0, 0, 1, 0], rank_jobs.Tasks()
+    (model(tasks) / len(tasks)).backward()
+    expected = rank_jobs.gradients_by_name(model)
+    for results in on_ranks(2, rank_jobs.sharded_heads, tasks):
+        for way, tolerance in [("plain", 1e-5), ("deferred", 1e-5), ("deferred in bfloat16", 0.05)]:
+            assert results[way].keys() == expected.keys()  # the third head has no gradient
+            for name, gradient in expected.items():
+                assert toys.relative_error(results[way][name], gradient) < tolerance
+        assert "upgrade to torch 2.13" in results["older torch"]
+        assert "to the fully_shard of its parent" in results["each head"]
+
+
 @pytest.mark.parametrize(
     ("about", "words"),
     [

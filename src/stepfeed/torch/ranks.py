@@ -40,7 +40,7 @@ class Ranks:
         divisor = None
         if self.ddp is not None:
             self.groups = [self.ddp.process_group]
-        elif shards := next(_parameter_shards(self.sharded), None):
+        elif shards := next(parameter_groups(self.sharded), None):
             mesh = shards.mesh_info
             dims = (mesh.replicate_mesh_dim, mesh.shard_mesh_dim)
             self.groups = [mesh.mesh.get_group(dim) for dim in dims if dim is not None]
@@ -78,7 +78,7 @@ class Ranks:
         return items
 
 
-def _parameter_shards(sharded: list[Any]) -> Iterator[Any]:
+def parameter_groups(sharded: list[Any]) -> Iterator[Any]:
     """Yield FSDP's groups of parameters: it has no public way to ask for its mesh."""
     for module in sharded:
         state = module._get_fsdp_state()

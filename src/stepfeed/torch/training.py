@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
+from stepfeed.torch.fsdp import unused_parameters_allowed
 from stepfeed.torch.losses import LossFunction, call_loss
 from stepfeed.torch.lr import set_lr
 from stepfeed.torch.means import Fractions, MeanLoss, Tally
@@ -71,11 +72,15 @@ def accumulate(
 
     tally = Tally(work)
     guarded = check_packing and work.packed
-    with guard_packing(model, loss_fn, autocast) if guarded else nullcontext():
+    with (
+        guard_packing(model, loss_fn, autocast) if guarded else nullcontext(),
+        unused_parameters_allowed(ranks) as before_backward,
+    ):
         for one in work.passes:
             with with_sync(ranks) if one.last else no_sync():
                 loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
                 objective = tally.add(loss, one) * ranks.gradient_divisor
+                before_backward()
                 backward(objective if scaler is None else scaler.scale(objective))
     return tally.reduce(ranks, Fractions()).divide()
 
