@@ -18,6 +18,7 @@ class Correction(Enum):
     BAD_TOKENS = 2, "`bad_records: skip` now applies to tokens in Python data, as in files"
     FOLDER_OF_PARTS = 2, "a glob now takes the folders of parts that it matches"
     HUB_FOLDER = 2, "a hub folder now gives one split, without its README"
+    USUAL_NAMES = 3, "`response_mask` and its like are now loss masks, and `label` is a class"
 
     def __init__(self, version: int, cause: str) -> None:
         self.version = version

@@ -143,9 +143,9 @@ def test_restore_drops_fillers_and_spare_rows():
 @pytest.mark.parametrize(
     ("settings", "positions", "boundaries"),
     [
-        ({}, [0, 1, 2, 0, 0, 1], [0, 3, 4, 6]),
-        ({"round_to": 2}, [0, 1, 2, 3, 0, 1, 0, 1], [0, 4, 6, 8]),
-        ({"widths": [10]}, [0, 1, 2, 0, 0, 1, 0, 1, 2, 0], [0, 3, 4, 6, 9, 10]),
+        ({}, [0, 1, 2, 0, 0, 1], [0, 3, 4, 4, 6]),
+        ({"round_to": 2}, [0, 1, 2, 3, 0, 1, 0, 1], [0, 4, 6, 6, 8]),
+        ({"widths": [10]}, [0, 1, 2, 0, 0, 1, 0, 1, 2, 0], [0, 3, 4, 4, 6, 9, 10]),
     ],
 )
 def test_segments_of_a_packed_row(settings, positions, boundaries):

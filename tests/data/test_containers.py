@@ -33,8 +33,8 @@ FLAWS = {
 @st.composite
 def token_records(draw):
     """Records, and the keys of their source."""
-    labels = draw(st.sampled_from([None, "tokens", "some rows", "class"]))
-    masks = draw(st.sets(st.sampled_from(["loss_mask", "completion_mask"])))
+    labels = draw(st.sampled_from([None, "tokens", "some rows", "class", "label"]))
+    masks = draw(st.sets(st.sampled_from(["loss_mask", "completion_mask", "response_mask"])))
     is_padded, shift = draw(st.booleans()), draw(st.integers(0, 1))
     keep = draw(st.lists(st.sampled_from(["gain", "log_p", "score", "rewards"]), unique=True))
     name = draw(st.sampled_from(["input_ids", "input_ids", "Input_IDs", "tokens"]))
@@ -48,6 +48,8 @@ def token_records(draw):
         fields = {"input_ids": each(st.integers(0, 70_000))}
         if labels == "class":
             fields["labels"] = draw(st.integers(0, 3))
+        elif labels == "label":
+            fields |= {} if masks else {"label": draw(st.integers(0, 3))}
         elif labels == "tokens" or (labels and draw(st.booleans())):
             fields["labels"] = each(st.sampled_from([-100, 7]))
         fields |= {mask: each(st.integers(0, 1), size - shift) for mask in sorted(masks)}
@@ -139,6 +141,63 @@ def test_a_class_is_one_target(held):
 def test_a_mask_may_be_one_shorter_than_its_tokens(held):
     batch = batch_of(held({"input_ids": [5, 6, 7], "loss_mask": [0, 1]}))
     assert (batch["labels"], batch["loss_mask"]) == ([[-100, -100, 7]], [[0, 1, 0]])
+
+
+@pytest.mark.parametrize("name", ["response_mask", "action_mask", "label_mask"])
+def test_the_usual_names_of_masks(held, name):
+    batch = batch_of(held({"input_ids": [5, 6, 7], name: [0, 0, 1]}))
+    assert (batch["labels"], batch["targets"]) == ([[-100, -100, 7]], 1)
+    assert batch[name] == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize("classes", [[1, 0], [0.5, 2.5]])
+def test_label_is_a_class_and_keeps_its_name(held, classes, caplog):
+    data = held(*({"input_ids": [5, 6, 7], "label": each} for each in classes))
+    batch = batch_of(data)
+    assert (batch["label"], batch["labels"], batch["targets"]) == (classes, [[-100, 6, 7] * 2], 2)
+    assert "or `keep: {label: sample}` to train on the tokens" in caplog.text
+    caplog.clear()
+    assert batch_of(data, keep=["label"]) == batch
+    assert batch_of(data, keep={"label": "sample"}) == batch | {"targets": 4}
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("fields", "targets"),
+    [
+        ({"label": 1, "labels": [-100, -100, 7, 8]}, 2),
+        ({"label": 1, "response_mask": [0, 0, 1, 1]}, 2),
+        ({"label": "spam"}, 3),
+        ({"label": [1, 0]}, 3),
+        ({"action_mask": [1, 0, 1, 1, 0, 1]}, 3),  # the legal moves of a game
+        ({"response_mask": [1, 1]}, 3),
+    ],
+)
+def test_a_usual_name_in_another_use_is_an_ordinary_field(held, fields, targets):
+    data, (name, value) = held({"input_ids": [5, 6, 7, 8], **fields}), next(iter(fields.items()))
+    batch = batch_of(data, keep=[name])
+    assert (batch[name], batch["targets"]) == ([value], targets)
+    batch = batch_of(data, keep=[])
+    assert (name in batch, batch["targets"]) == (False, targets)
+
+
+def test_a_mask_of_the_response_alone_is_warned_of(held, caplog):
+    batch_of(held({"input_ids": [5, 6, 7, 8], "response_mask": [1, 1]}))
+    assert "'response_mask'" in caplog.text
+
+
+def test_the_label_of_a_whole_record_in_a_csv_stays_a_string(tmp_path):
+    path = as_csv([{"x": 1, "label": 2}, {"x": 1, "label": [3, 4]}], tmp_path)
+    assert batch_of(path)["label"] == ["2", "[3, 4]"]
+
+
+def test_an_episode_log_knows_the_usual_names(tmp_path):
+    for name, values, targets in [("label", [1], 1), ("response_mask", [[0, 0, 1, 1]], 2)]:
+        log = sf.EpisodeLog(tmp_path / name)
+        log.append({"input_ids": [[5, 6, 7, 8]], name: values})
+        log.finish()
+        batch = batch_of(log)
+        assert (batch[name], batch["targets"]) == (values, targets)
 
 
 def test_padding_is_dropped_from_every_field(held):

@@ -14,7 +14,7 @@ from torch import nn
 from training import toys
 
 import stepfeed as sf
-from stepfeed.torch import Loss, accumulate, causal_lm_loss
+from stepfeed.torch import Loss, accumulate, causal_lm_loss, sum_by_sample
 from stepfeed.torch.tensors import to_device
 
 SAMPLES = toys.documents(17)
@@ -50,6 +50,28 @@ def test_samples_of_no_token_and_of_one(packed, loss_per):
     loss, _ = toys.big_batch(toys.TinyLM(), SAMPLES[:3], loss_per)
     step = toys.one_step(short + SAMPLES[:3] + short, sf.Layout(200, packed=packed), loss_per)
     assert accumulate(toys.TinyLM(), step, causal_lm_loss) == pytest.approx(loss, rel=1e-12)
+
+
+@pytest.mark.parametrize("make", [toys.TinyLM, toys.tiny_hf])
+@pytest.mark.parametrize("widths", [None, [80]])
+def test_empty_samples_in_a_packed_plan_keep_their_places(make, widths):
+    loss, gradient = toys.big_batch(make(), SAMPLES[:3], "sample")
+    batch = toys.padded(SAMPLES[:3])
+    for name, pad in [("input_ids", 0), ("labels", -100), ("attention_mask", 0)]:
+        first, *others = batch[name]
+        empty = torch.full_like(first, pad)
+        batch[name] = torch.stack([empty, first, empty, *others, empty])
+    lengths, targets = batch["attention_mask"].sum(1), (batch["labels"][:, 1:] != -100).sum(1)
+    layout = sf.Layout(80, packed=True, widths=widths)
+    plan = sf.plan_step(lengths, layout, targets=targets, loss_per="sample")
+    assert accumulate(model := make(), plan, causal_lm_loss, batch=batch) == pytest.approx(loss)
+    assert toys.relative_error(toys.gradient(model), gradient) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.bool, torch.uint8])
+@pytest.mark.parametrize("data", [{}, {"cu_seq_lens_q": torch.tensor([0, 70_001])}])
+def test_a_samples_sum_outgrows_the_type_of_its_values(dtype, data):
+    assert sum_by_sample(torch.ones(1, 70_001, dtype=dtype), data).tolist() == [70_001]
 
 
 @pytest.mark.parametrize("packed", [False, True])

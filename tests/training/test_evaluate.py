@@ -73,3 +73,15 @@ def test_a_feed_that_repeats_samples_is_refused():
 def test_outputs_of_the_wrong_shape_are_refused(outputs, words):
     with pytest.raises(sf.StepfeedError, match=words):
         evaluate(toys.StatedLosses(), feed_of(SAMPLES), lambda m, data: Loss(m(data), **outputs))
+
+
+def test_a_loss_that_takes_a_gradient_is_told_how_to():
+    def force_loss(model, data):
+        [force] = torch.autograd.grad(model(data["x"].requires_grad_()).sum(), data["x"])
+        return force.square().sum()
+
+    model, feed = nn.Linear(3, 1), feed_of([{"x": torch.ones(3)}] * 2)
+    with pytest.raises(sf.StepfeedError, match=r"@torch.enable_grad\(\)"):
+        evaluate(model, feed, force_loss)
+    loss = evaluate(model, feed, torch.enable_grad()(force_loss))
+    assert (loss, model.weight.grad) == (pytest.approx(model.weight.square().sum().item()), None)

@@ -45,14 +45,14 @@ class MicroBatch:
 
     @property
     def boundaries(self) -> NDArray[np.int32]:
-        """The edges of a packed row's segments, none of them empty.
+        """The edges of a packed row's segments. Segment k is member k, even if that is empty.
 
         A segment is a sample with its alignment. Padding at the row's end makes segments no longer
         than the longest of those, since the model may know no later position.
         """
         padded = aligned(self.layout, self.lengths)
         tail = np.arange(padded.sum(), self.width, padded.max(initial=1))
-        return np.unique(np.concatenate([self.offsets, tail, [self.width]])).astype(np.int32)
+        return np.concatenate([self.offsets, tail, [self.width]]).astype(np.int32)
 
 
 def attention_arguments(boundaries: NDArray[np.int32]) -> dict[str, Any]:

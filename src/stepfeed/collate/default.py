@@ -33,8 +33,9 @@ def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -
     [data] = arrays.finish()
     for field in dict.fromkeys(name for row in samples for name in row.per_token):
         _add_per_token(data, field, [row.per_token.get(field) for row in samples], names, micro)
-    for field in dict.fromkeys(name for row in samples for name in row.per_sample):
-        _add_per_sample(data, field, [row.per_sample.get(field) for row in samples], names, micro)
+    per_sample = [row.given_per_sample for row in samples]
+    for field in dict.fromkeys(name for fields in per_sample for name in fields):
+        _add_per_sample(data, field, [fields.get(field) for fields in per_sample], names, micro)
     return data
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +11,23 @@ from numpy.typing import NDArray
 
 from stepfeed._types import IGNORED
 from stepfeed.collate.stack import is_numeric
-from stepfeed.collate.tokens import LABEL_FIELDS, MASKS, TokenRow, ids_of, length_of
+from stepfeed.collate.tokens import (
+    LIKELY_CLASSES,
+    LIKELY_FIELDS,
+    LIKELY_MASKS,
+    MASKS,
+    SURE_FIELDS,
+    TokenRow,
+    ids_of,
+    length_of,
+)
 from stepfeed.errors import BadRecordError
 
 # A field's kind: it has a value for each token, for each token but the first, or for the sample.
 TOKEN, NEXT_TOKEN, SAMPLE = "token", "next_token", "sample"
+CLASS = "class"  # of the sample, and stands for the `labels` that it lacks
 SAMPLES_THAT_DECIDE = 64
+_NO_KIND = {"input_ids", *MASKS} - set(LIKELY_MASKS)
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class TokenFields:
     keep: tuple[str, ...] | None = None  # those that go into the batch; None for all the numbers
     as_given: bool = False  # the sizes are not ours to change, so padding stays
     numbers: tuple[str, ...] = ()  # those in `keep` that are mostly numbers, and so must be
+    unused: tuple[str, ...] = ()  # likely masks and classes that are neither, nor kept
 
     @classmethod
     def of(
@@ -36,19 +49,45 @@ class TokenFields:
         for sample in samples[:SAMPLES_THAT_DECIDE]:
             if isinstance(sample, Mapping) and (size := length_of(ids_of(sample))) is not None:
                 for name, value in sample.items():
-                    if name not in ("input_ids", *MASKS) and not is_absent(value):
+                    if name not in _NO_KIND and not is_absent(value):
                         lengths.setdefault(name, []).append((size, length_of(value)))
         kinds = {name: _kind_of(name, each) for name, each in lengths.items()}
         for name, declared in (keep or {}).items():
             if declared and (declared, kinds.get(name)) != (TOKEN, NEXT_TOKEN):
                 kinds[name] = declared
-        names = None if keep is None else tuple(name for name in keep if name not in LABEL_FIELDS)
-        numbers = (name for name in names or () if keep and not keep[name])
-        return cls(kinds, names, as_given, tuple(n for n in numbers if _is_numbers(n, samples)))
+        if (found := _find_class(samples, kinds)) and not (keep or {}).get(found):
+            kinds |= {found: CLASS, "labels": SAMPLE}
+        if keep is None:
+            return cls(kinds, None, as_given)
+        names = tuple(name for name in keep if name not in SURE_FIELDS)
+        numbers = tuple(name for name in names if not keep[name] and _is_numbers(name, samples))
+        others = {*keep, *cls(kinds).recognized}
+        unused = tuple(name for name in LIKELY_FIELDS if name in kinds and name not in others)
+        return cls(kinds, names, as_given, numbers, unused)
+
+    @cached_property
+    def masks(self) -> tuple[str, ...]:
+        """The names under which a sample may have a mask."""
+        return tuple(n for n in MASKS if n not in LIKELY_MASKS or self.kinds.get(n) != SAMPLE)
+
+    @cached_property
+    def class_field(self) -> str | None:
+        return next((name for name, kind in self.kinds.items() if kind == CLASS), None)
+
+    @property
+    def recognized(self) -> list[str]:
+        """The fields with a likely name that are indeed masks, or the class."""
+        roles = (*self.masks, self.class_field)
+        return [name for name in LIKELY_FIELDS if name in self.kinds and name in roles]
+
+    @cached_property
+    def _kept(self) -> tuple[str, ...]:
+        likely = (name for name in LIKELY_FIELDS if name in self.kinds and name not in self.unused)
+        return tuple(dict.fromkeys([*(self.keep or ()), *likely]))
 
     @property
     def per_sample(self) -> list[str]:
-        return [name for name, kind in self.kinds.items() if kind == SAMPLE]
+        return [name for name, kind in self.kinds.items() if kind in (SAMPLE, CLASS)]
 
     @property
     def is_plain(self) -> bool:
@@ -68,21 +107,27 @@ class TokenFields:
         if isinstance(sample, np.ndarray) or not isinstance(sample, Mapping):
             return TokenRow(ids)
         per_token, per_sample = self._others(sample, len(ids), whole)
-        labels, given = None, sample.get("labels")
+        labels, given = None, sample.get(self.class_field or "labels")
         if self.kinds.get("labels") == SAMPLE:
             if is_absent(given):
-                raise BadRecordError("it has no 'labels', and the first records have")
-            per_sample["labels"] = given
+                raise BadRecordError(
+                    f"it has no {self.class_field or 'labels'!r}, and the first records have"
+                )
+            if self.class_field and not _is_number(given):
+                raise BadRecordError(f"its class, {self.class_field!r}, is {shown(given)}")
+            per_sample["labels"] = per_sample[self.class_field or "labels"] = given
         elif not is_absent(given):
             labels = _integers(_per_token("labels", given, len(ids), 0), "'labels' is", "biu")
             if not self.as_given and ((labels < 0) & (labels != IGNORED)).any():
                 raise BadRecordError(f"a label is negative: mask tokens with {IGNORED}")
         is_real = None
-        for name in MASKS:
-            if is_absent(given := sample.get(name)):
+        for name in self.masks:
+            if name not in sample or is_absent(given := sample[name]):
                 continue
             if (mask := _per_token(name, given, len(ids), 0, 1)).ndim > 1:
-                if whole:
+                if name in LIKELY_MASKS:
+                    per_token[name] = mask
+                elif whole:
                     raise BadRecordError(f"{name!r} has {mask.ndim} dimensions, not 1")
                 continue
             # One fewer is one for each next token, as RL code keeps it.
@@ -95,7 +140,7 @@ class TokenFields:
                 labels = np.where(
                     counts, ids.astype(np.int64) if labels is None else labels, IGNORED
                 )
-        row = TokenRow(ids, labels, per_token, per_sample)
+        row = TokenRow(ids, labels, per_token, per_sample, self.class_field)
         return row if is_real is None else row.select(is_real)
 
     def _others(
@@ -103,7 +148,9 @@ class TokenFields:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         per_token: dict[str, Any] = {}
         per_sample: dict[str, Any] = {}
-        for name in (other_numbers(sample) if whole else ()) if self.keep is None else self.keep:
+        for name in (other_numbers(sample) if whole else ()) if self.keep is None else self._kept:
+            if name in self.masks or name == self.class_field:
+                continue
             kind, value = self.kinds.get(name, SAMPLE), sample.get(name)
             if name in self.numbers and value is not None and not is_numeric(value):
                 raise BadRecordError(
@@ -130,8 +177,8 @@ def count_targets(sample: Any, start: int, stop: int) -> int:
 
 
 def other_numbers(sample: Mapping[str, Any]) -> list[str]:
-    """Return the numeric fields of a sample, besides its tokens, labels and masks."""
-    others = (name for name in sample if name != "input_ids" and name not in LABEL_FIELDS)
+    """Return the numeric fields of a sample, besides those that are surely tokens or labels."""
+    others = (name for name in sample if name != "input_ids" and name not in SURE_FIELDS)
     return [name for name in others if is_numeric(sample[name])]
 
 
@@ -139,7 +186,9 @@ def may_be_per_token(sample: Any) -> bool:
     """Return whether one sample leaves a doubt about the kind of some field."""
     if not isinstance(sample, Mapping) or (size := length_of(ids_of(sample))) is None:
         return False
-    others = (value for name, value in sample.items() if name not in ("input_ids", *MASKS))
+    if not sample.keys().isdisjoint(LIKELY_FIELDS):
+        return True
+    others = (value for name, value in sample.items() if name not in _NO_KIND)
     return any(length_of(value) in (size, size - 1) for value in others)
 
 
@@ -151,6 +200,23 @@ def _kind_of(name: str, lengths: list[tuple[int, int | None]]) -> str:
         if votes == len(lengths) or (2 * votes >= len(lengths) and not is_fixed):
             return kind
     return SAMPLE
+
+
+def _find_class(samples: Sequence[Any], kinds: Mapping[str, str]) -> str | None:
+    """Return the field that holds a class, unless the samples say which tokens have a loss."""
+    names = [name for name in LIKELY_CLASSES if kinds.get(name) == SAMPLE]
+    if not names or "labels" in kinds:
+        return None
+    first = [each for each in samples[:SAMPLES_THAT_DECIDE] if isinstance(each, Mapping)]
+    masks = [name for name in TokenFields(kinds).masks if name != "attention_mask"]
+    if not all(is_absent(each.get(name)) for each in first for name in masks):
+        return None
+    votes = {name: sum(_is_number(each.get(name)) for each in first) for name in names}
+    return next((name for name in names if 2 * votes[name] > len(first)), None)
+
+
+def _is_number(value: Any) -> bool:
+    return is_numeric(value) and length_of(value) is None and not is_absent(value)
 
 
 def _is_numbers(name: str, samples: Sequence[Any]) -> bool:

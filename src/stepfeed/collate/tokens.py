@@ -10,8 +10,17 @@ from numpy.typing import NDArray
 from stepfeed._types import IGNORED
 
 # Fields with one value a token, where 0 takes the token's label away.
-MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
-LABEL_FIELDS = ("labels", *MASKS)
+_SURE_MASKS = ("attention_mask", "loss_mask", "completion_mask", "assistant_masks")
+LIKELY_MASKS = (
+    *("response_mask", "action_mask", "assistant_mask", "assistant_tokens_mask"),
+    *("label_mask", "labels_mask", "loss_masks"),
+)
+MASKS = (*_SURE_MASKS, *LIKELY_MASKS)
+LIKELY_CLASSES = ("label", "label_id", "label_ids", "class_label")
+# These names have other uses too. A field that has not the shape for its role is an ordinary one.
+LIKELY_FIELDS = (*LIKELY_MASKS, *LIKELY_CLASSES)
+SURE_FIELDS = ("labels", *_SURE_MASKS)
+LABEL_FIELDS = (*SURE_FIELDS, *LIKELY_FIELDS)
 
 
 class TokenRow(NamedTuple):
@@ -21,6 +30,14 @@ class TokenRow(NamedTuple):
     labels: NDArray[Any] | None = None  # with the masks applied; None if they are the ids
     per_token: Mapping[str, NDArray[Any]] = {}  # a value for each token, or for each but the first
     per_sample: Mapping[str, Any] = {}  # `labels` is here if it is a class or a translation
+    class_field: str | None = None  # the field that this `labels` is a copy of, if any
+
+    @property
+    def given_per_sample(self) -> Mapping[str, Any]:
+        """The sample's own fields, under the names that it gave them."""
+        if self.class_field is None:
+            return self.per_sample
+        return {name: value for name, value in self.per_sample.items() if name != "labels"}
 
     @property
     def targets(self) -> int:
@@ -39,11 +56,11 @@ class TokenRow(NamedTuple):
             for name, values in self.per_token.items()
         }
         labels = None if self.labels is None else self.labels[tokens]
-        return TokenRow(self.ids[tokens], labels, per_token, self.per_sample)
+        return TokenRow(self.ids[tokens], labels, per_token, self.per_sample, self.class_field)
 
     def as_sample(self) -> dict[str, Any]:
         labels = {} if self.labels is None else {"labels": self.labels}
-        return {"input_ids": self.ids, **labels, **self.per_token, **self.per_sample}
+        return {"input_ids": self.ids, **labels, **self.per_token, **self.given_per_sample}
 
 
 def is_token_sample(sample: object) -> bool:

@@ -168,7 +168,9 @@ def with_tokens(
         )
     first = (dataset.head or [None])[0]
     if isinstance(first, Mapping) and fields.keep is not None:
-        name_left_out(set(other_numbers(first)).difference(fields.keep), settings)
+        name_left_out(set(other_numbers(first)) - {*fields.keep, *fields.recognized}, settings)
+    if fields.recognized:
+        dataset = dataset.corrected(Correction.USUAL_NAMES)
     if fields.kinds.get("labels") == SAMPLE and length_of(first.get("labels")):
         dataset = dataset.corrected(Correction.SAMPLE_LABELS)
     skips = settings.bad_records == "skip"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from stepfeed._corrections import RULES_VERSION, Correction
 from stepfeed.collate.fields import SAMPLE, TOKEN, other_numbers
-from stepfeed.collate.tokens import LABEL_FIELDS, MASKS
+from stepfeed.collate.tokens import LIKELY_MASKS, MASKS, SURE_FIELDS
 from stepfeed.indexing.catalog import Entry
 from stepfeed.readers.blocks import Parsed
 from stepfeed.readers.fields import columns_for
@@ -23,19 +23,25 @@ class Findings:
     def add(self, file: int, batch: Parsed, shape: Shape, encoded: Encoded | None) -> None:
         self.corrections.update(batch.corrections)
         self.notices = dict.fromkeys(batch.notices, file) | self.notices
-        kinds, keep = shape.fields.kinds, shape.fields.keep or ()
+        kinds, keep = shape.fields.kinds, (*(shape.fields.keep or ()), *shape.fields.recognized)
         self.kinds = merged_kinds(self.kinds, {name: kinds.get(name, SAMPLE) for name in keep})
         if kinds.get("labels") == SAMPLE:
             self.kinds["labels"] = SAMPLE
-            self.corrections.add(Correction.SAMPLE_LABELS)
+            is_named_otherwise = shape.fields.class_field is not None
+            self.corrections.add(
+                Correction.USUAL_NAMES if is_named_otherwise else Correction.SAMPLE_LABELS
+            )
         if shape.kind != "tokens" or encoded is None:
             return
         if masks := {name for row in encoded.rows for name in MASKS if name in row.per_token}:
             self.kinds |= dict.fromkeys(masks, TOKEN)
-            self.corrections.add(Correction.MASKS)
+            self.corrections.update(
+                Correction.USUAL_NAMES if name in LIKELY_MASKS else Correction.MASKS
+                for name in masks
+            )
         first = batch.records[0] if isinstance(batch.records, list) and batch.records else None
         numbers = [*batch.unread, *(other_numbers(first) if isinstance(first, Mapping) else ())]
-        used = columns_for([*shape.names, *LABEL_FIELDS, *keep], numbers)
+        used = columns_for([*shape.names, *SURE_FIELDS, *keep], numbers)
         self.left_out.update(str(name) for name in numbers if name not in used)
 
     def noted_in(self, entry: Entry) -> Entry:

@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from stepfeed._corrections import Correction
 from stepfeed._settings import ReadSettings
 from stepfeed.collate.stack import is_numeric
-from stepfeed.collate.tokens import LABEL_FIELDS
+from stepfeed.collate.tokens import LABEL_FIELDS, SURE_FIELDS
 from stepfeed.errors import BadRecordError, DataError
 from stepfeed.readers.blocks import Block, held_block, in_batches, where
 from stepfeed.readers.headers import BLANKS, Header, decoded, filled, find_header
@@ -34,7 +34,8 @@ def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
         if header.delimiter == "\t" and _quotes_are_text(stream, header):
             header = replace(header, quoting=csv.QUOTE_NONE)
         # The cells of whole records stay strings.
-        typed = () if settings.field is None else (*LABEL_FIELDS, *(settings.keep or ()))
+        labels = LABEL_FIELDS if header.has_field else SURE_FIELDS
+        typed = () if settings.field is None else (*labels, *(settings.keep or ()))
         wanted = {name.casefold() for name in typed}
         numbers = [name for name in header.names if name.casefold() in wanted]
         for batch, held in in_batches(_records(stream, header, numbers)):

@@ -11,6 +11,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from stepfeed._settings import ReadSettings
+from stepfeed.collate.tokens import LIKELY_FIELDS
 from stepfeed.readers import blocks
 from stepfeed.readers.fields import LIST_FIELDS
 
@@ -118,10 +119,12 @@ def _list_columns(
 ) -> list[str]:
     """Return the columns that hold JSON lists: by their names, or by most of their first cells."""
     asked_for = {name.casefold() for field in wanted for name in field}
+    has_tokens = "input_ids" in (_name(cell).casefold() for cell in header)
+    usual = set(LIST_FIELDS).difference(() if has_tokens else LIKELY_FIELDS)
 
     def holds_lists(column: int, name: str) -> bool:
         votes = (_LIST.fullmatch(cells[column]) for cells in rows if column < len(cells))
-        return name in LIST_FIELDS or (name in asked_for and 2 * sum(map(bool, votes)) > len(rows))
+        return name in usual or (name in asked_for and 2 * sum(map(bool, votes)) > len(rows))
 
     names = map(_name, header)
     return [name for column, name in enumerate(names) if holds_lists(column, name.casefold())]

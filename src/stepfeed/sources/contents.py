@@ -10,6 +10,7 @@ from stepfeed._types import Ints
 from stepfeed.collate.fields import TokenFields
 from stepfeed.collate.tokens import (
     LABEL_FIELDS,
+    LIKELY_MASKS,
     TokenRow,
     cut,
     has_labels,
@@ -40,6 +41,23 @@ class Contents:
             raise SettingError(
                 f"source {dataset.name!r} has no field {min(unknown)!r} beside its tokens: remove "
                 "it from `keep`. Whole records keep all their fields anyway"
+            )
+        if dataset.fields:
+            self._give_notices(dataset.fields)
+
+    def _give_notices(self, fields: TokenFields) -> None:
+        """Say what was made of a name that has several uses, unless the recipe names it."""
+        log, source, keep = logging.getLogger("stepfeed"), self._dataset.name, self._keep or {}
+        if (name := fields.class_field) and name not in keep:
+            log.warning(
+                f"stepfeed: source {source!r}: {name!r} is each sample's class, and its one "
+                f"target: set `keep: [{name}]` to confirm that, or `keep: {{{name}: sample}}` to "
+                "train on the tokens"
+            )
+        for name in sorted(set(LIKELY_MASKS).difference(fields.masks, keep)):
+            log.warning(
+                f"stepfeed: source {source!r}: {name!r} has not one value for each token, so it "
+                f"masks nothing: pad it to the length of the tokens, or name it in `keep`"
             )
 
     def targets(self, rows: Ints, starts: Ints, stops: Ints) -> Ints:

@@ -64,7 +64,8 @@ def evaluate(
             guarded = check_packing and work.packed
             with guard_packing(model, loss_fn, autocast) if guarded else nullcontext():
                 for one in work.passes:
-                    loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
+                    with _explaining_no_grad():
+                        loss = call_loss(loss_fn, model, one.data, ranks.device, autocast)
                     tally.add(loss, one)
                     outputs += zip(one.keys.tolist(), _outputs_of(loss, one), strict=False)
             tally.reduce(ranks, fractions)
@@ -84,6 +85,19 @@ def rewound(feed: Feed) -> Iterator[None]:
         yield
     finally:
         feed.load_state_dict(saved)
+
+
+@contextmanager
+def _explaining_no_grad() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise SettingError(
+            "the loss function takes a gradient, and evaluate turns gradients off: decorate it "
+            "with @torch.enable_grad(), and give a Lightning Trainer inference_mode=False"
+        ) from error
 
 
 def _refuse_repeats(step: Step | Plan) -> None:
@@ -110,7 +124,7 @@ def _outputs_of(loss: Loss, one: Pass) -> list[Any]:
             "sample, or give a tensor shaped like input_ids as token_outputs"
         )
     items = to_device(list(items[: len(one.sizes)]), torch.device("cpu"))
-    return [item.clone() if isinstance(item, Tensor) else item for item in items]
+    return [item.detach().clone() if isinstance(item, Tensor) else item for item in items]
 
 
 def _without_padding(values: Tensor, one: Pass) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from stepfeed._types import IGNORED
 from stepfeed.errors import DataError, SettingError
 from stepfeed.torch.models import unwrap
-from stepfeed.torch.tensors import to_device
+from stepfeed.torch.tensors import to_device, widened
 
 
 @dataclass(eq=False)
@@ -126,12 +126,15 @@ def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
 def sum_by_sample(values: Tensor, data: Mapping[str, Any]) -> Tensor:
     """Add up `values`, shaped like `input_ids`, for each sample of a padded or packed batch.
 
-    Mask the padding first. Where a packed row ends in padding, that has the last entry.
+    Mask the padding first. Where a packed row ends in padding, that has the last entry. The sums
+    are float32 or wider, or int64.
 
     >>> packed = {"cu_seq_lens_q": torch.tensor([0, 3, 4, 6])}
     >>> sum_by_sample(torch.ones(1, 6), packed)
     tensor([3., 1., 2.])
     """
+    # A running sum stalls in bfloat16, and is an "or" of booleans.
+    values = widened(values) if values.is_floating_point() or values.is_complex() else values.long()
     if "cu_seq_lens_q" not in data:
         return values.sum(dim=1)
     ends, values = data["cu_seq_lens_q"][1:].to(values.device), values.flatten()

@@ -94,7 +94,7 @@ def _attention(
 
     rows, _, width, _ = query.shape
     boundaries = options.get("cu_seq_lens_q")
-    edges = [0, width] if boundaries is None else boundaries.tolist()
+    edges = [0, width] if boundaries is None else sorted(set(boundaries.tolist()))
     unbuilt = isinstance(attention_mask, _UnbuiltMask)
     if rows > 1 or not edges[-1] == width == key.shape[2] or (len(edges) == 2 and not unbuilt):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)

@@ -27,3 +27,8 @@ def to_device(data: Any, device: torch.device) -> Any:
     if isinstance(data, list | tuple):
         return type(data)(to_device(value, device) for value in data)
     return data.to(device) if hasattr(data, "to") else data
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """Return `values` in float32, unless they are wider."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stepfeed._types import Ints
 from stepfeed.collate.fields import count_targets
-from stepfeed.collate.tokens import MASKS, has_labels
+from stepfeed.collate.tokens import LABEL_FIELDS, has_labels
 from stepfeed.errors import SettingError, StoreError
 from stepfeed.storage.drafts import publish, sync
 from stepfeed.stores.episode_columns import (
@@ -173,7 +173,7 @@ class EpisodeLog:
             return stops - starts
         if not has_labels(schema):
             return np.maximum(stops - starts - 1, 0)
-        samples = self._read(rows, (TOKENS, "labels", *MASKS))
+        samples = self._read(rows, (TOKENS, *LABEL_FIELDS))
         counts = map(count_targets, samples, starts.tolist(), stops.tolist())
         return np.fromiter(counts, np.int64, len(rows))
 
