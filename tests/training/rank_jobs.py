@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from training import toys
 
 import stepfeed as sf
-from stepfeed.torch import Loss, accumulate, calibrate, causal_lm_loss, evaluate
+from stepfeed.torch import Loss, accumulate, calibrate, causal_lm_loss, chunked, evaluate
 from stepfeed.torch.ranks import parameter_groups
 
 
@@ -119,6 +119,32 @@ def with_auxiliary(samples):
     return loss, loss.metrics, model.module.weight.grad.item()
 
 
+def capped():
+    """A stock model that caps its logits, with a vocabulary of several chunks."""
+    return toys.tiny_hf("gemma2", head_dim=8, vocab_size=300, final_logit_softcapping=0.5)
+
+
+def two_terms(samples, layouts):
+    chunked.CPU_CHUNK = 1
+    mesh, results = init_device_mesh("cpu", (dist.get_world_size(),)), []
+    for way in ("ddp", "ddp finding unused", "fsdp", "fsdp resharding", "fsdp with the head apart"):
+        model = capped()
+        if "ddp" in way:
+            model = WRAPPERS[way](model)
+        else:
+            if "apart" in way:
+                fully_shard([model.model.embed_tokens, model.lm_head], mesh=mesh)
+            for part in model.model.layers:
+                fully_shard(part, mesh=mesh)
+            fully_shard(model, mesh=mesh, reshard_after_forward="resharding" in way)
+        for layout in layouts:
+            [step] = toys.two_sources(samples, layout)
+            loss = accumulate(model, step, toys.two_terms)
+            results.append((loss.metrics, loss.by_source, toys.gradient(model)))
+            model.zero_grad()
+    return results
+
+
 class Heads(nn.Module):
     def __init__(self):
         super().__init__()
@@ -179,7 +205,7 @@ def sharded_heads(tasks):
 
 
 def _without_the_setting(kind):
-    """FSDP's group of parameters, on which only torch itself finds the setting, and finds it off."""
+    """FSDP's group of parameters, on which only torch finds the setting, and finds it off."""
 
     def setting(_group):
         if sys._getframe(1).f_globals["__name__"].startswith("torch."):

@@ -108,6 +108,20 @@ def test_auxiliary_losses_and_metrics_are_global_means(on_ranks, size):
         assert metrics == pytest.approx(expected, rel=1e-12)
 
 
+def test_two_terms_and_each_sources_loss_on_three_ranks(on_ranks):
+    samples, model = SAMPLES[:11], rank_jobs.capped()
+    terms, gradient = toys.two_terms_in_one_batch(model, samples)
+    sources = {"a": samples[:2], "b": samples[2:]}
+    by_source = {name: toys.big_batch_loss(model, own).item() for name, own in sources.items()}
+    layouts = [Layout(32, count_multiple=4), Layout(50, packed=True), Layout(1000)]
+    for results in on_ranks(3, rank_jobs.two_terms, samples, layouts):
+        assert len(results) == 15
+        for found_terms, found_by_source, found_gradient in results:
+            assert found_terms == pytest.approx(terms, rel=1e-5)
+            assert found_by_source == pytest.approx(by_source, rel=1e-5)
+            assert toys.relative_error(found_gradient, gradient) < 1e-5
+
+
 def test_heads_that_a_last_micro_batch_leaves_unused(on_ranks):
     results = on_ranks(2, rank_jobs.unused_heads, [0, 0, 0, 1])
     assert results == [[0.75, 0.25, None]] * 2

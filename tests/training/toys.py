@@ -35,6 +35,9 @@ class TinyLM(nn.Module):
         )
         return self.head(self.up(hidden).tanh())
 
+    def get_output_embeddings(self):
+        return self.head
+
 
 class StatedLosses(nn.Module):
     """Each token's loss is its id, times a weight of 1."""
@@ -51,6 +54,34 @@ class StatedLosses(nn.Module):
 
 def call(model, data):
     return model(data)
+
+
+def two_terms(model, data):
+    """A loss over targets, a term over samples and a term over tokens."""
+    from stepfeed.torch import Loss, sum_by_sample, token_log_probs
+
+    log_probs = token_log_probs(model, data)
+    summed = -sum_by_sample(log_probs, data)
+    terms = {"square": (summed.square(), "samples"), "odds": (log_probs.expm1().sum(), "tokens")}
+    return Loss(summed, terms=terms)
+
+
+def two_terms_in_one_batch(model, samples):
+    """Return the terms of `two_terms` and its gradient, with nothing of stepfeed's."""
+    batch = padded(samples)
+    output = model(batch["input_ids"])
+    logits, targets = getattr(output, "logits", output)[:, :-1], batch["labels"][:, 1:]
+    losses = functional.cross_entropy(logits.mT, targets, reduction="none")
+    square = losses.sum(dim=1).square().mean()
+    odds = (-losses).expm1().sum() / batch["attention_mask"].sum()
+    (losses.sum() / (targets != -100).sum() + square + odds).backward()
+    return {"square": square.item(), "odds": odds.item()}, gradient(model)
+
+
+def two_sources(samples, layout, loss_per="token", step_size=None):
+    sources = {"a": samples[:2], "b": samples[2:]}
+    size = step_size or len(samples)
+    return sf.Feed(sf.Recipe(sources=sources, samples_per_step=size, loss_per=loss_per), layout)
 
 
 def tiny_hf(kind="llama", **settings):

@@ -1,12 +1,12 @@
 """What a feed hands to the trainer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from stepfeed._samples import Samples
-from stepfeed._types import Floats
+from stepfeed._types import Floats, Ints
 from stepfeed.order.samplers.windows import WindowView
 
 
@@ -39,6 +39,8 @@ class Step:
     source: str | None  # under Blend(per="step")
     dp_rank: int = field(repr=False)
     dp_size: int = field(repr=False)
+    _sample_targets: Ints = field(repr=False)  # of each of `samples`
+    _classes: Mapping[str, str] = field(repr=False)  # by source, a class that is not `labels`
     _identity: str = field(repr=False)  # of the recipe, data and layout; ranks must agree on it
     _windows: Callable[[], dict[str, WindowView]] = field(repr=False)
     _metrics: Callable[[], dict[str, float]] = field(repr=False)

@@ -69,6 +69,9 @@ class StepBuilder:
         self._lr = learning_rate(order, cursor)
         self._identity = digest(state.save(order, cursor), repr(layout), size)
         self._unseen = {n for n, each in enumerate(order.sources) if not each.dataset.knows_targets}
+        self._may_have_classes = [
+            each for each in order.sources if each.contents.class_field or not each.dataset.fields
+        ]
 
     def plan(self, step_range: StepRange) -> Planned:
         plan = lay_out(self._order, step_range, self._layout, self._size)
@@ -93,11 +96,17 @@ class StepBuilder:
             source=samples[0].source if recipe.blend.per == "step" else None,
             dp_rank=self._rank,
             dp_size=self._size,
+            _sample_targets=targets,
+            _classes=self._classes(),
             _identity=self._identity,
             _windows=partial(windows_of, step_range),
             _metrics=partial(_metrics, step_range, planned.plan, lr, total),
             _state=partial(state.save, order, step_range.after),
         )
+
+    def _classes(self) -> dict[str, str]:
+        fields = {each.name: each.contents.class_field for each in self._may_have_classes}
+        return {source: name for source, name in fields.items() if name}
 
     def _targets(self, planned: Planned) -> Ints:
         samples = planned.step_range.samples

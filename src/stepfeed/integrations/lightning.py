@@ -20,6 +20,7 @@ from stepfeed.feed.step import Step
 from stepfeed.integrations._run import Run, packing_context
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
 from stepfeed.torch.evaluation import rewound
+from stepfeed.torch.language_models import refuse_classes
 from stepfeed.torch.losses import LossFunction
 
 __all__ = ["FeedModule"]
@@ -104,6 +105,7 @@ class FeedModule(LightningModule):
                 f"Lightning is at step {self.global_step:,}, and the feed at {step.index:,}: "
                 "call super() in each of FeedModule's hooks that you override"
             )
+        refuse_classes(step, self._loss_fn)
         optimizer: Any = self.optimizers()
         whole: Any = self.trainer.strategy.model
         backward = self.manual_backward

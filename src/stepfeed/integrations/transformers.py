@@ -19,6 +19,7 @@ from stepfeed.feed.step import Step
 from stepfeed.integrations._run import Run, packing_context
 from stepfeed.integrations._training_arguments import check_arguments, check_parallelism
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
+from stepfeed.torch.language_models import refuse_classes
 from stepfeed.torch.losses import LossFunction
 
 __all__ = ["FeedTrainer"]
@@ -128,6 +129,7 @@ class FeedTrainer(Trainer):
                 f"the Trainer is at step {self.state.global_step:,}, and the feed at "
                 f"{inputs.index:,}: {_OTHER_RELEASE}"
             )
+        refuse_classes(inputs, self._loss_fn)
         model.train()
         optimizer: Any = self.optimizer
         optimizer.train()  # for schedule-free optimizers

@@ -60,6 +60,12 @@ class Contents:
                 f"masks nothing: pad it to the length of the tokens, or name it in `keep`"
             )
 
+    @property
+    def class_field(self) -> str | None:
+        """The field that was taken for the samples' class in place of `labels`, if any."""
+        fields = self._kind.fields if self._kind else self._dataset.fields
+        return fields.class_field if fields else None
+
     def targets(self, rows: Ints, starts: Ints, stops: Ints) -> Ints:
         """Return the loss terms of [start, stop) of each row, reading as few as can be."""
         dataset = self._dataset

@@ -2,8 +2,9 @@
 
 from stepfeed.torch.calibration import calibrate
 from stepfeed.torch.evaluation import evaluate
+from stepfeed.torch.language_models import causal_lm_loss, token_log_probs
 from stepfeed.torch.leaks import check_packing
-from stepfeed.torch.losses import Loss, causal_lm_loss, sum_by_sample
+from stepfeed.torch.losses import Loss, sum_by_sample
 from stepfeed.torch.lr import ScheduleLR, set_lr
 from stepfeed.torch.means import MeanLoss
 from stepfeed.torch.segments import attend_per_segment
@@ -21,4 +22,5 @@ __all__ = [
     "evaluate",
     "set_lr",
     "sum_by_sample",
+    "token_log_probs",
 ]

@@ -18,8 +18,9 @@ from stepfeed.batching.layout import Layout
 from stepfeed.batching.plan import plan_step
 from stepfeed.batching.take import take
 from stepfeed.errors import SettingError
+from stepfeed.torch.language_models import causal_lm_loss
 from stepfeed.torch.leaks import LeakError, trial_tokens
-from stepfeed.torch.losses import LossFunction, call_loss, causal_lm_loss
+from stepfeed.torch.losses import LossFunction, call_loss
 from stepfeed.torch.packing import kept_apart
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.syncing import without_sync
@@ -116,7 +117,8 @@ def _seconds(
             for data in trial:
                 with without_sync(ranks, defer_fsdp_sync=False):
                     loss = call_loss(loss_fn, model, data, ranks.device, autocast)
-                    loss.summed.sum().backward()
+                    totals = [loss.summed, *(total for total, _ in loss.terms.values())]
+                    torch.stack([total.sum() for total in totals]).sum().backward()
             torch.get_device_module(ranks.device).synchronize()
             table[repeat, number] = perf_counter() - start
     return ranks.gather(table.amin(dim=0)).amax(dim=0).numpy()

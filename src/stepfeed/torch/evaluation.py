@@ -14,6 +14,7 @@ from stepfeed.batching.plan import Plan
 from stepfeed.errors import DataError, SettingError
 from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
+from stepfeed.torch.language_models import refuse_classes
 from stepfeed.torch.losses import Loss, LossFunction, call_loss
 from stepfeed.torch.means import Fractions, MeanLoss, Tally, has_one_a_sample
 from stepfeed.torch.models import evaluating
@@ -58,6 +59,7 @@ def evaluate(
             if not ranks.groups and getattr(step, "dp_size", 1) > 1 and dist.is_initialized():
                 ranks = Ranks(model, dist.group.WORLD)
             work = share_of(step, batch, ranks)
+            refuse_classes(step, loss_fn)
             if not one_step:
                 _refuse_repeats(step)
             tally = Tally(work)

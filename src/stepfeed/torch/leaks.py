@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from stepfeed.batching.micro_batch import attention_arguments
 from stepfeed.errors import SettingError
-from stepfeed.torch.losses import logits_of, run_model
+from stepfeed.torch.language_models import logits_of, run_model
 from stepfeed.torch.models import evaluating, unwrap
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.tensors import to_device

@@ -1,20 +1,15 @@
-"""What a loss function returns, and the loss of a causal language model."""
+"""What a loss function returns, and how it is called."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from stepfeed._types import IGNORED
 from stepfeed.errors import DataError, SettingError
-from stepfeed.torch.models import unwrap
 from stepfeed.torch.tensors import to_device, widened
 
 
@@ -24,6 +19,9 @@ class Loss:
 
     Attributes:
         summed: The micro-batch's summed loss, or one summed loss a sample.
+        terms: More summed losses by name, each as `(total, count)`. The total is one sum, or one
+            a sample. It is divided by the step's own count of "samples", "tokens" or "targets",
+            trained on, and reported under its name.
         auxiliary: Losses that are already means over the micro-batch. Each is weighted by the
             micro-batch's share of the step's tokens, trained on, and reported under its name.
         metrics: Numbers that are only reported. One that is summed like the loss is averaged
@@ -35,6 +33,7 @@ class Loss:
 
     summed: Tensor
     _: KW_ONLY
+    terms: Mapping[str, tuple[Tensor, str]] = field(default_factory=dict)
     auxiliary: Mapping[str, Tensor] = field(default_factory=dict)
     metrics: Mapping[str, Tensor | float | tuple[Tensor | float, Tensor | float]] = field(
         default_factory=dict
@@ -45,6 +44,14 @@ class Loss:
     def __post_init__(self) -> None:
         if self.outputs is not None and self.token_outputs is not None:
             raise SettingError("a Loss takes outputs or token_outputs, not both")
+        for name, term in self.terms.items():
+            if not (isinstance(term, tuple) and len(term) == 2 and isinstance(term[0], Tensor)):
+                raise SettingError(
+                    f"term {name!r} must be a summed tensor and what to divide it by, such as "
+                    "(total, 'samples')"
+                )
+            if name in self.auxiliary or name in self.metrics:
+                raise SettingError(f"a term and a metric are both named {name!r}: rename one")
 
 
 LossFunction = Callable[[Any, Any], Tensor | Loss]
@@ -88,41 +95,6 @@ def _is_mean_of_targets(loss: Tensor) -> bool:
     return node is not None and node.name().startswith("NllLoss") and node._saved_reduction == 1
 
 
-def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
-    """Return each sample's summed next-token cross-entropy, padded or packed.
-
-    The model is given those of `data`'s fields that its `forward` takes, and returns logits or
-    an object with `.logits`. A mixture of experts' balancing loss is added as an auxiliary one.
-    """
-    if not isinstance(data, Mapping) or not {"input_ids", "labels"} <= data.keys():
-        found = list(data) if isinstance(data, Mapping) else type(data).__name__
-        raise DataError(
-            f"causal_lm_loss needs a dict with input_ids and labels, not {found}: "
-            "use token samples and the default collate, or a loss function of your own"
-        )
-    output = run_model(model, data)
-    logits = logits_of(output)
-    if logits.shape[:2] != data["labels"].shape:
-        raise DataError(
-            f"the model returned logits of shape {tuple(logits.shape)} for labels of shape "
-            f"{tuple(data['labels'].shape)}: return (rows, width, vocabulary), for every token"
-        )
-    # Shifting the labels, not the logits, saves a copy of the largest tensor there is.
-    next_tokens = functional.pad(data["labels"][:, 1:], (0, 1), value=IGNORED)
-    token_losses = functional.cross_entropy(
-        logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32)),
-        next_tokens.flatten(),
-        ignore_index=IGNORED,
-        reduction="none",
-    )
-    summed = sum_by_sample(token_losses.view_as(next_tokens), data)
-    if isinstance(balance := getattr(output, "aux_loss", None), Tensor):
-        config = getattr(unwrap(model), "config", None)
-        coefficient = getattr(config, "router_aux_loss_coef", 1.0)
-        return Loss(summed, auxiliary={"aux_loss": coefficient * balance})
-    return summed
-
-
 def sum_by_sample(values: Tensor, data: Mapping[str, Any]) -> Tensor:
     """Add up `values`, shaped like `input_ids`, for each sample of a padded or packed batch.
 
@@ -142,39 +114,3 @@ def sum_by_sample(values: Tensor, data: Mapping[str, Any]) -> Tensor:
     return values.new_zeros(len(ends)).index_add(
         0, torch.bucketize(places, ends, right=True), values
     )
-
-
-def run_model(model: nn.Module, data: Mapping[str, Any]) -> Any:
-    """Call the model on the fields that it takes, without labels and with its cache off."""
-    names, takes_any = _arguments(type(unwrap(model)).forward)
-    # With a cache, Hugging Face models ignore the boundaries between packed samples.
-    offered = {**data, "use_cache": False}
-    offered.pop("labels", None)
-    inputs = {name: value for name, value in offered.items() if takes_any or name in names}
-    if names and "input_ids" not in names and names[0] not in offered:
-        inputs.pop("input_ids", None)
-        return model(data["input_ids"], **inputs)
-    return model(**inputs)
-
-
-def logits_of(output: Any) -> Tensor:
-    if isinstance(output, tuple) and output and not hasattr(output, "logits"):
-        output = output[0]
-    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or logits.ndim != 3:
-        found = (
-            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(output).__name__
-        )
-        raise DataError(
-            "the model must return logits of shape (rows, width, vocabulary), "
-            f"or an object that has them as .logits, not {found}"
-        )
-    return logits
-
-
-@lru_cache(maxsize=64)
-def _arguments(forward: Callable[..., Any]) -> tuple[list[str], bool]:
-    """Return the names that a `forward` method takes, and whether it takes any other too."""
-    _self, *parameters = inspect.signature(forward).parameters.values()
-    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)

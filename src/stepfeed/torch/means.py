@@ -1,6 +1,6 @@
 """Micro-batches' sums -> true means over all ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepfeed._types import Floats
-from stepfeed.errors import DataError
+from stepfeed._types import Floats, Ints
+from stepfeed.errors import DataError, SettingError, suggest
 from stepfeed.torch.losses import Loss
 from stepfeed.torch.ranks import Ranks
-from stepfeed.torch.tensors import to_device
+from stepfeed.torch.tensors import to_device, widened
 from stepfeed.torch.work import Pass, Work
 
 
@@ -20,12 +20,15 @@ class MeanLoss(float):
     """The mean loss over all ranks: a `float`, with the other results beside it.
 
     Attributes:
-        metrics: The loss function's auxiliary losses and metrics, by name.
+        by_source: The mean loss of each source that had targets. Empty for a `Plan`, and unless
+            the loss function returns one sum a sample.
+        metrics: The loss function's terms, auxiliary losses and metrics, by name.
         no_targets: Whether every label was masked, which makes the loss 0.
         samples: How many samples were counted, on all ranks.
         outputs: From `evaluate`, each sample's output in the data's own order.
     """
 
+    by_source: dict[str, float]
     metrics: dict[str, float]
     no_targets: bool
     samples: int
@@ -42,16 +45,25 @@ class Fractions:
     def __init__(self) -> None:
         self.loss = np.zeros(2)
         self.named: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
+        self.by_source: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
+        self.has_sources = True  # until some loss is one number
+        self.terms: dict[str, tuple[float, str]] = {}  # a total, and the name of its count
+        self.counts: Counter[str] = Counter()
         self.samples = 0
 
     def divide(self) -> MeanLoss:
         total, count = self.loss
         result = MeanLoss(total / count if count else 0.0)
         result.no_targets, result.samples, result.outputs = not count, self.samples, []
-        result.metrics = {
-            name: float(total / count) for name, (total, count) in self.named.items() if count
+        result.by_source = _divided(self.by_source) if self.has_sources else {}
+        result.metrics = _divided(self.named) | {
+            name: total / max(self.counts[unit], 1) for name, (total, unit) in self.terms.items()
         }
         return result
+
+
+def _divided(fractions: Mapping[str, Floats]) -> dict[str, float]:
+    return {name: float(total / count) for name, (total, count) in fractions.items() if count}
 
 
 class Tally:
@@ -63,6 +75,8 @@ class Tally:
         self._parts: dict[tuple[str, str], list[Tensor]] = defaultdict(list)  # by name and kind
         self._samples = self._samples_with_targets = 0
         self._per_sample = False
+        self._by_sample: list[tuple[Tensor, Floats, Ints]] = []  # losses, weights and sources
+        self._is_lumped = False  # some loss was one number for a whole micro-batch
 
     def add(self, loss: Loss, one: Pass) -> Tensor:
         """Count one micro-batch, and return its part of what the step minimizes."""
@@ -71,8 +85,23 @@ class Tally:
         self._samples += len(one.weights)
         self._samples_with_targets += int(np.count_nonzero(one.weights))
         self._per_sample |= one.scale is None
+        if len(one.weights) and one.sources is not None:
+            if loss.summed.ndim:
+                losses = loss.summed.detach()[: len(one.weights)]
+                self._by_sample.append((losses, one.weights, one.sources))
+            else:
+                self._is_lumped = True
 
-        share = int(one.sizes.sum()) / max(self._work.tokens, 1)
+        counts = self._work.counts
+        for name, (summed, unit) in loss.terms.items():
+            if not isinstance(unit, str) or unit not in counts:
+                advice = suggest(str(unit), counts)
+                raise SettingError(f"term {name!r} cannot be a mean over {unit!r}: {advice}")
+            total = _weighted_sum(summed, one._replace(scale=1.0), f"term {name!r}")
+            self._parts[name, unit].append(total.detach())
+            objective = objective + total * (1 / counts[unit] if counts[unit] else 0.0)
+
+        share = int(one.sizes.sum()) / max(counts["tokens"], 1)
         for name, mean in loss.auxiliary.items():
             if not isinstance(mean, Tensor) or mean.numel() != 1:
                 raise DataError(f"auxiliary loss {name!r} must be a tensor of one number, its mean")
@@ -93,11 +122,18 @@ class Tally:
     def reduce(self, ranks: Ranks, into: Fractions) -> Fractions:
         """Add the parts of all ranks to `into`. Every rank must call this."""
         counts = [self._samples, self._samples_with_targets, self._per_sample, len(self._parts)]
-        row = torch.tensor([_add_up(self._losses), *counts], dtype=torch.float64)
-        loss, samples, with_targets, per_sample, any_named = ranks.gather(row).sum(dim=0).tolist()
-        terms = with_targets if per_sample else self._work.targets
+        numbers = [_add_up(self._losses), *counts, self._is_lumped, *self._losses_by_source()]
+        row = ranks.gather(torch.tensor(numbers, dtype=torch.float64)).sum(dim=0).tolist()
+        loss, samples, with_targets, per_sample, any_named, is_lumped, *by_source = row
+        work = self._work
+        terms = with_targets if per_sample else work.counts["targets"]
         into.loss += (loss * terms, terms)
         into.samples += int(samples)
+        into.counts.update(work.counts)
+        into.has_sources &= not is_lumped
+        own_terms = work.source_samples if per_sample else work.source_targets
+        for source, part, count in zip(work.sources, by_source, own_terms, strict=True):
+            into.by_source[source] += (part * terms, count)
         if not any_named:
             return into
 
@@ -107,8 +143,16 @@ class Tally:
         for theirs in ranks.gather_objects(mine):
             for key, part in theirs.items():
                 sums[key] += part
-        tokens = self._work.tokens
+        tokens = work.counts["tokens"]
         for (name, kind), value in sorted(sums.items()):
+            if kind in work.counts:
+                total, unit = into.terms.get(name, (0.0, kind))
+                if unit != kind:
+                    raise SettingError(
+                        f"term {name!r} is a mean over both {unit} and {kind}: give each a name"
+                    )
+                into.terms[name] = total + value, kind
+                continue
             into.named[name] += {
                 "like the loss": (value * terms, terms),
                 "like tokens": (value * tokens, tokens),
@@ -117,10 +161,20 @@ class Tally:
             }[kind]
         return into
 
+    def _losses_by_source(self) -> list[float]:
+        """Return each source's part of this rank's part of the mean."""
+        count = len(self._work.sources)
+        if not self._by_sample:
+            return [0.0] * count
+        losses, weights, sources = zip(*self._by_sample, strict=True)
+        parts = torch.cat(losses).cpu().double().numpy() * np.concatenate(weights)
+        totals: list[float] = np.bincount(np.concatenate(sources), parts, count).tolist()
+        return totals
+
 
 def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
     """Return a micro-batch's part of the step's mean, from one sum or from one a sample."""
-    summed = summed.to(torch.promote_types(summed.dtype, torch.float32))
+    summed = widened(summed)
     samples = len(one.weights)
     if not samples:
         return summed.sum() * 0.0  # a filler: backward must still reach every parameter

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from stepfeed.torch.language_models import causal_lm_loss
 from stepfeed.torch.leaks import LeakError, check_packing
-from stepfeed.torch.losses import LossFunction, autocasting, causal_lm_loss
+from stepfeed.torch.losses import LossFunction, autocasting
 from stepfeed.torch.models import is_compiled, unwrap
 from stepfeed.torch.segments import attend_per_segment, can_attend_per_segment
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.fsdp import unused_parameters_allowed
+from stepfeed.torch.language_models import refuse_classes
 from stepfeed.torch.losses import LossFunction, call_loss
 from stepfeed.torch.lr import set_lr
 from stepfeed.torch.means import Fractions, MeanLoss, Tally
@@ -65,6 +66,7 @@ def accumulate(
     """
     ranks = Ranks(model, group)
     work = share_of(step, batch, ranks)
+    refuse_classes(step, loss_fn)
     _refuse_second_accumulation(backward)
     if optimizer is not None and isinstance(step, Step) and step.lr is not None:
         set_lr(optimizer, step.lr)

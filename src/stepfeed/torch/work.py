@@ -1,9 +1,10 @@
 """One rank's share of a step, be it a feed's `Step` or a `Plan` over a rollout batch."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from stepfeed._types import Floats, Ints
@@ -23,15 +24,18 @@ class Pass(NamedTuple):
     weights: Floats
     scale: float | None  # the weight of every sample, if one will do
     last: bool
+    sources: Ints | None = None  # each sample's, as a place in `Work.sources`
 
 
 class Work(NamedTuple):
     """This rank's passes, and the totals of all ranks."""
 
     passes: Iterable[Pass]
-    tokens: int
-    targets: int
+    counts: Mapping[str, int]  # of samples, tokens and targets
     packed: bool
+    sources: Sequence[str] = ()
+    source_targets: Sequence[float] = ()
+    source_samples: Sequence[float] = ()  # those that have targets
 
 
 def share_of(step: Step | Plan, batch: Any, ranks: Ranks) -> Work:
@@ -60,7 +64,15 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     advice = "give every rank the same recipe, data and Layout, and load the same state on each"
     _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
     passes = (
-        Pass(one.data, one.samples.table, one.samples.sizes, one.weights, one.scale, one.last)
+        Pass(
+            one.data,
+            one.samples.table,
+            one.samples.sizes,
+            one.weights,
+            one.scale,
+            one.last,
+            one.samples.sources,
+        )
         for one in step.batches
     )
     packed = any(
@@ -68,7 +80,12 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     )
     if ranks.sharded:  # its ranks check a model together, even if their sources collate otherwise
         packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
-    return Work(passes, step.tokens, step.targets, packed)
+    counts = {"samples": len(step.samples), "tokens": step.tokens, "targets": step.targets}
+    names, targets = step.samples.names, step._sample_targets
+    by_source = (
+        np.bincount(step.samples.sources, each, len(names)) for each in (targets, targets > 0)
+    )
+    return Work(passes, counts, packed, names, *(each.tolist() for each in by_source))
 
 
 def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
@@ -93,7 +110,8 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
         )
         for micro in plan[ranks.rank]
     )
-    return Work(passes, int(lengths.sum()), int(plan.targets.sum()), plan.layout.packed)
+    counts = {"samples": len(lengths), "tokens": int(lengths.sum())}
+    return Work(passes, counts | {"targets": int(plan.targets.sum())}, plan.layout.packed)
 
 
 def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:

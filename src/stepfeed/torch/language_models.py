@@ -1,0 +1,205 @@
+"""Calling a causal language model, and its loss."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stepfeed._types import IGNORED
+from stepfeed.errors import DataError, SettingError
+from stepfeed.feed.step import Step
+from stepfeed.torch.chunked import linear_log_probs
+from stepfeed.torch.lazy_logits import LazyLogits
+from stepfeed.torch.losses import Loss, sum_by_sample
+from stepfeed.torch.models import sharded_modules, unwrap, wrappers
+from stepfeed.torch.tensors import widened
+
+
+def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
+    """Return each sample's summed next-token cross-entropy, padded or packed.
+
+    It is built on `token_log_probs`. A mixture of experts' balancing loss is added as an
+    auxiliary one.
+    """
+    scores = _score(model, data)
+    summed = sum_by_sample(-scores["log_probs"], data)
+    if "aux_loss" in scores:
+        config = getattr(unwrap(model), "config", None)
+        coefficient = getattr(config, "router_aux_loss_coef", 1.0)
+        return Loss(summed, auxiliary={"aux_loss": coefficient * scores["aux_loss"]})
+    return summed
+
+
+def token_log_probs(model: nn.Module, data: Mapping[str, Any]) -> Tensor:
+    """Return the log-probability of each label given the tokens before it, and 0 where it is -100.
+
+    The result is shaped like `labels`, in float32 or wider. The model is given those of `data`'s
+    fields that its `forward` takes, and returns logits or an object with `.logits`.
+
+    If `model.get_output_embeddings()` is an `nn.Linear`, logits are made only for the labels, a
+    chunk at a time, with whatever scale or soft cap the model applies to them.
+    """
+    return _score(model, data)["log_probs"]
+
+
+def _score(model: nn.Module, data: Mapping[str, Any]) -> dict[str, Tensor]:
+    if not isinstance(data, Mapping) or not {"input_ids", "labels"} <= data.keys():
+        found = list(data) if isinstance(data, Mapping) else type(data).__name__
+        raise DataError(
+            f"a language model's loss needs a dict with input_ids and labels, not {found}: "
+            "use token samples and the default collate, or a loss function of your own"
+        )
+    if torch.compiler.is_compiling():
+        return _scores_of(run_model(model, data), data["labels"])
+    _refuse_masked_lm(unwrap(model))
+    head = _plain_head(model)
+    with nullcontext() if head is None else _scoring_inside(unwrap(model), head, data["labels"]):
+        output = run_model(model, data)
+    scores: dict[str, Tensor] = _scores_of(output, data["labels"]) if head is None else output
+    return scores
+
+
+@contextmanager
+def _scoring_inside(model: nn.Module, head: Any, labels: Tensor) -> Iterator[None]:
+    """Have the model return its scores, so that DDP and FSDP see the head as part of its pass."""
+
+    def lazily(hidden: Tensor) -> Tensor:
+        # Other types are quantized, or spread over ranks.
+        is_plain = type(head.weight) is nn.Parameter and type(hidden) is Tensor
+        return LazyLogits.of(head, hidden) if is_plain else nn.Linear.forward(head, hidden)
+
+    # FSDP's own hook may free the weights.
+    is_sharded = model in sharded_modules(model)
+    head.forward = lazily
+    try:
+        with model.register_forward_hook(
+            lambda _model, _inputs, output: _scores_of(output, labels), prepend=is_sharded
+        ):
+            yield
+    finally:
+        del head.forward
+
+
+def _plain_head(model: nn.Module) -> nn.Linear | None:
+    """Return the model's output layer, if its work can be put off to the end of the pass."""
+    inner: Any = unwrap(model)
+    head = inner.get_output_embeddings() if hasattr(inner, "get_output_embeddings") else None
+    if type(head) is not nn.Linear or "forward" in vars(head):  # as `device_map` sets it
+        return None
+    around = [*wrappers(model), *(part for part in inner.modules() if _holds(part, head))]
+    if any("_orig_mod" in part._modules or part._compiled_call_impl for part in around):
+        return None
+    # A weight that is gathered for a part of the pass only is gone by its end.
+    sharded = [part for part in sharded_modules(inner) if part in around]
+    if any(part is not inner for part in sharded) or head.weight.ndim != 2:
+        return None
+    has_hooks_after_ours = bool(sharded) and len(inner._forward_hooks) > 1
+    return None if has_hooks_after_ours else head
+
+
+def _holds(module: nn.Module, head: nn.Module) -> bool:
+    return any(part is head for part in module.modules())
+
+
+def _scores_of(output: Any, labels: Tensor) -> dict[str, Tensor]:
+    logits = logits_of(output)
+    if logits.shape[:2] != labels.shape:
+        raise DataError(
+            f"the model returned logits of shape {tuple(logits.shape)} for labels of shape "
+            f"{tuple(labels.shape)}: return (rows, width, vocabulary), for every token"
+        )
+    # Shifting the labels, not the logits, saves a copy of the largest tensor there is.
+    targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten().to(logits.device)
+    if isinstance(logits, LazyLogits) and logits.full is None:
+        flat = _of_labelled_places(logits, targets)
+    else:
+        full = widened(logits.flatten(0, 1))
+        flat = -functional.cross_entropy(full, targets, ignore_index=IGNORED, reduction="none")
+    log_probs = functional.pad(flat.view(labels.shape)[:, :-1], (1, 0)).to(labels.device)
+    balance = getattr(output, "aux_loss", None)
+    return {"log_probs": log_probs} | ({"aux_loss": balance} if isinstance(balance, Tensor) else {})
+
+
+def _of_labelled_places(logits: LazyLogits, targets: Tensor) -> Tensor:
+    places = (targets != IGNORED).nonzero()[:, 0]
+    labels, vocabulary = targets[places].long(), logits.shape[2]
+    if (unknown := (labels < 0) | (labels >= vocabulary)).any():
+        raise DataError(
+            f"the label {int(labels[unknown][0])} is outside the model's vocabulary of "
+            f"{vocabulary:,}: use the model's own tokenizer, or resize its embeddings"
+        )
+    hidden = logits.hidden.flatten(0, 1)[places]
+    log_probs = linear_log_probs(hidden, logits.weight, logits.bias, logits.operations, labels)
+    return log_probs.new_zeros(len(targets)).index_copy(0, places, log_probs)
+
+
+def refuse_classes(step: object, loss_fn: object) -> None:
+    """Refuse a step that counts a class for each sample, where this loss would sum over tokens."""
+    if loss_fn is causal_lm_loss and isinstance(step, Step):
+        for source, name in step._classes.items():
+            raise SettingError(
+                f"source {source!r} has the class {name!r} as each sample's one target, but "
+                f"causal_lm_loss is on its tokens: give the source `keep: {{{name}: sample}}`, or "
+                "its samples `labels` for each token"
+            )
+
+
+def _refuse_masked_lm(model: nn.Module) -> None:
+    """Its loss would fall, and it would learn only to copy."""
+    config = getattr(model, "config", None)
+    if getattr(config, "is_decoder", False) or getattr(config, "causal", False):
+        return
+    families: Any = ()
+    if "transformers" in sys.modules and hasattr(config, "model_type"):
+        from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+        families = MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    name = type(model).__name__
+    if name.endswith("ForMaskedLM") or getattr(config, "model_type", None) in families:
+        raise SettingError(
+            f"{name} is a masked language model, which sees the next token that this loss has it "
+            "predict: give a loss function of your own, or load it as a causal model with "
+            "is_decoder=True"
+        )
+
+
+def run_model(model: nn.Module, data: Mapping[str, Any]) -> Any:
+    """Call the model on the fields that it takes, without labels and with its cache off."""
+    names, takes_any = _arguments(type(unwrap(model)).forward)
+    # With a cache, Hugging Face models ignore the boundaries between packed samples.
+    offered = {**data, "use_cache": False}
+    offered.pop("labels", None)
+    inputs = {name: value for name, value in offered.items() if takes_any or name in names}
+    if names and "input_ids" not in names and names[0] not in offered:
+        inputs.pop("input_ids", None)
+        return model(data["input_ids"], **inputs)
+    return model(**inputs)
+
+
+def logits_of(output: Any) -> Tensor:
+    if isinstance(output, tuple) and output and not hasattr(output, "logits"):
+        output = output[0]
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or logits.ndim != 3:
+        found = (
+            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(output).__name__
+        )
+        raise DataError(
+            "the model must return logits of shape (rows, width, vocabulary), "
+            f"or an object that has them as .logits, not {found}"
+        )
+    return logits
+
+
+@lru_cache(maxsize=64)
+def _arguments(forward: Callable[..., Any]) -> tuple[list[str], bool]:
+    """Return the names that a `forward` method takes, and whether it takes any other too."""
+    _self, *parameters = inspect.signature(forward).parameters.values()
+    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
