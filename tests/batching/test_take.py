@@ -232,3 +232,18 @@ def test_put_back_checks_its_arguments():
         sf.put_back(np.ones((2, 5)), BATCH, only_micro_batch())
     with pytest.raises(sf.StepfeedError, match=r"needs \(2, 4\)"):
         sf.put_back(np.ones((2, 2)), BATCH, only_micro_batch(), into=np.zeros((2, 5)))
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, list])
+@pytest.mark.parametrize("packed", [False, True])
+def test_counts_give_each_sample_its_own_images(kind, packed):
+    own = [[10, 11], [], [30], [40]]
+    batch = {"input_ids": np.ones((4, 3), int), "images": kind([10, 11, 30, 40])}
+    counts = {"images": kind([2, 0, 1, 1])}
+    for budget in (3, 6):
+        for micro in sf.plan_step([3] * 4, sf.Layout(budget, packed=packed))[0]:
+            images = sf.take(batch, micro, counts=counts)["images"]
+            assert list(images) == [image for k in micro.indices for image in own[k]]
+    for wrong in ([2, 1, 1], [2, 1, 1, 1]):
+        with pytest.raises(sf.StepfeedError, match="the field has 4 rows and the batch 4 samples"):
+            sf.take(batch, micro, counts={"images": wrong})

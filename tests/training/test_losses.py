@@ -216,3 +216,19 @@ def test_a_source_without_targets_and_a_loss_of_one_number_give_no_mean():
     [step] = toys.two_sources([[1], [2], [0, 3]], None)
     assert accumulate(toys.StatedLosses(), step, toys.call).by_source == {"b": 3}
     assert accumulate(toys.StatedLosses(), step, lambda m, data: m(data).sum()).by_source == {}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_loss_on_a_shorter_field_serves_a_feed_and_a_plan(layout):
+    def ratio_loss(model, data):
+        new = token_log_probs(model, data)[:, 1:]
+        return (new - data["old"][:, : new.shape[1]]).exp()[data["labels"][:, 1:] != -100].sum()
+
+    model, batch = toys.TinyLM(), toys.padded(SAMPLES)
+    batch["old"] = from_full_logits(model, batch)[:, 1:].detach()
+    rows = zip(SAMPLES, batch["old"].tolist(), strict=True)
+    samples = [sample | {"old": old[: len(sample["input_ids"]) - 1]} for sample, old in rows]
+    targets = (batch["labels"][:, 1:] != -100).sum(dim=1)
+    plan = sf.plan_step(batch["attention_mask"].sum(dim=1), layout, targets=targets)
+    assert accumulate(model, toys.one_step(samples, layout), ratio_loss) == pytest.approx(1)
+    assert accumulate(model, plan, ratio_loss, batch=batch) == pytest.approx(1)

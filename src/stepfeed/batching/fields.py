@@ -36,7 +36,8 @@ def find_axes(name: str, shape: tuple[int, ...], samples: int, width: int | None
     if not readings:
         raise DataError(
             f"field {name!r} has shape {shape}, which does not fit {batch}: name its axes in "
-            f"axes=, or pass axes={{{name!r}: {METADATA!r}}} to copy it whole"
+            f"axes=, give each sample's rows in counts=, or pass axes={{{name!r}: {METADATA!r}}} "
+            "to copy it whole"
         )
     choices = " or ".join(f"axes={{{name!r}: {_spelled(axes)!r}}}" for axes in readings)
     raise DataError(

@@ -11,6 +11,7 @@ from stepfeed.batching import arrays
 from stepfeed.batching.arrays import Array
 from stepfeed.batching.fields import METADATA, Axes, check_axes, find_axes, parse_axes
 from stepfeed.batching.micro_batch import MicroBatch, attention_arguments
+from stepfeed.batching.ragged import take_ragged
 from stepfeed.batching.token_map import TokenMap
 from stepfeed.errors import DataError, SettingError, suggest
 
@@ -22,6 +23,7 @@ def take(
     mask: str = "attention_mask",
     axes: Mapping[str, str] | None = None,
     pad_values: Mapping[str, float] | None = None,
+    counts: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return a micro-batch's part of `batch`, without the padding that it does not need.
 
@@ -37,6 +39,7 @@ def take(
         axes: for a field whose shape does not tell, its first axes by name: "sample",
             "sample token" or "_ sample token", say. Or "metadata".
         pad_values: what to pad a field with. The default is -100 for `labels`, and else 0.
+        counts: for a field whose rows are not one a sample, such as images, how many each has.
 
     >>> from stepfeed import Layout, plan_step
     >>> ids = np.array([[0, 0, 7, 8, 0], [0, 4, 5, 6, 0]])
@@ -47,11 +50,14 @@ def take(
     """
     fields = _fields(batch)
     axes, pads = _by_field("axes", axes, fields), _by_field("pad_values", pad_values, fields)
-    tokens = TokenMap(fields, micro, mask, axes)
+    counts = _by_field("counts", counts, fields)
+    tokens = TokenMap(fields, micro, mask, {**axes, **dict.fromkeys(counts, METADATA)})
     packed = micro.packed and tokens.width is not None
     masks = (mask, "attention_mask") if packed else ()  # with one, samples attend to each other
     taken = {
-        name: _take_field(name, value, tokens, axes.get(name), pads.get(name))
+        name: take_ragged(name, value, counts[name], tokens.samples, micro.members)
+        if name in counts
+        else _take_field(name, value, tokens, axes.get(name), pads.get(name))
         for name, value in fields.items()
         if name not in masks
     }
