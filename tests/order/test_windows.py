@@ -179,6 +179,19 @@ def test_latest_is_decided_when_the_trainer_asks_and_then_stays(tmp_path, worker
     assert_resumes_at_every_step(recipe, 4)
 
 
+def test_episodes_that_latest_jumps_over_are_counted(tmp_path):
+    games = Games([5] * 4)
+    recipe = latest(games, tmp_path)
+    steps, seen = iter(sf.Feed(recipe)), []
+    for new in (0, 40, 2, 5):
+        games.play(*[5] * new)
+        seen.append(next(steps))
+    assert [step.metrics["skipped_episodes/games"] for step in seen] == [0, 36, 36, 37]
+    resumed = sf.Feed(recipe)
+    resumed.load_state_dict(seen[2].state)
+    assert next(iter(resumed)).metrics["skipped_episodes/games"] == 37
+
+
 def test_ranks_that_see_different_counts_agree_on_latest(tmp_path):
     found, all_have_looked = [], threading.Barrier(8)
 

@@ -44,6 +44,7 @@ class WindowDraw(Sampler):
     first: int = 0
     stop: int = 0
     is_last: bool = False
+    skipped: int = 0  # the episodes so far that `latest` has jumped over
 
     @classmethod
     def start(cls, source: OpenSource) -> Self:
@@ -76,13 +77,15 @@ class WindowDraw(Sampler):
 
     def save(self) -> list[int]:
         bounds = self.index, self.begin, self.fresh, self.end
-        return [*bounds, self.first, self.stop, int(self.is_last)]
+        skipped = [self.skipped] if self.skipped else []
+        return [*bounds, self.first, self.stop, int(self.is_last), *skipped]
 
     def restore(self, record: dict[str, Any]) -> Self:
-        index, begin, fresh, end, first, stop, was_last = record[self.state_key]
+        index, begin, fresh, end, first, stop, was_last, *skipped = record[self.state_key]
         edited = record.get("window") != self.settings()["window"]
         is_last = self.slider.is_last(index) if edited else bool(was_last)
-        return type(self)(self.source, self.slider, index, begin, fresh, end, first, stop, is_last)
+        bounds = index, begin, fresh, end, first, stop
+        return type(self)(self.source, self.slider, *bounds, is_last, *skipped)
 
     def settings(self) -> dict[str, Any]:
         described = (describe(getattr(self.slider.window, key)) for key in _SETTINGS)
@@ -99,14 +102,16 @@ class WindowDraw(Sampler):
 
     def metrics(self, number: int, position: int, step: Samples) -> dict[str, float]:
         rows = step.rows[(step.sources == number) & (step.epochs == self.index)]
+        skipped = {"skipped_episodes": self.skipped} if self.slider.window.latest else {}
         if not len(rows):
-            return {**self.source.losses(None)}
+            return {**skipped, **self.source.losses(None)}
         return {
             "window": self.index,
             "window_start": self.begin,
             "window_stop": self.end,
             "age": self.end - 1 - float(self.source.dataset.episodes_of(rows).mean()),
             "reuse": WindowView.of(self, position).reuse,
+            **skipped,
             **self.source.losses(self.pieces),
         }
 
@@ -185,7 +190,9 @@ class Slider:
             end = self._end_of(draw.index + 1, least, closed)
             if end is None:
                 break
-            draw = self._draw(draw.index + 1, draw.end, end, draw.stop)
+            before, draw = draw, self._draw(draw.index + 1, draw.end, end, draw.stop)
+            gap = draw.begin - max(before.end, self.window.start) if self.window.latest else 0
+            draw.skipped = before.skipped + max(gap, 0)
             if draw.stop > draw.first:
                 return draw
             log.warning(f"stepfeed: source {self._source.name!r}: window {draw.index} is empty")
