@@ -1,6 +1,8 @@
 """Whatever writers do, and whenever, all readers get the same."""
 
 import struct
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Timer
@@ -55,6 +57,32 @@ def test_a_writer_that_claimed_many_games_is_waited_for_while_they_arrive(url, m
     minigo.write({2: 1})
     minigo.play(dict.fromkeys(range(1001, 1600), 1))  # other writers pass it
     assert store.episode_count() == 3
+
+
+def test_a_slow_import_is_waited_for_while_any_of_its_games_arrive(url, minigo):
+    minigo.set_counter(1000, at=LONG_AGO)
+    minigo.write({0: 1, 1: 1}, at=LONG_AGO + 1)
+    minigo.write({500: 1}, at=time.time())  # by another of the importer's processes
+    assert open_bigtable(f"{url}?grace=600").episode_count() == 2
+    assert open_bigtable(f"{url}?grace=0").episode_count() == 1000
+
+
+def test_a_table_that_exists_is_not_created_again(url, monkeypatch):
+    calls = []
+    monkeypatch.setattr(Table, "create", lambda *arguments: calls.append(arguments))
+    assert open_bigtable(url, create=True).episode_count() == 0
+    assert calls == []
+
+
+def test_the_client_is_closed_at_exit_and_never_waits_to_warm_up(url):
+    code = f"""
+import atexit
+atexit.register(lambda: print(client._is_closed.is_set()))  # the first in runs last
+from stepfeed.stores.bigtable import open_bigtable
+client = open_bigtable({url!r})._table._connection().table.client
+print(client._ping_and_warm_instances(("projects/test/instances/local", None)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\nTrue\n"
 
 
 def test_a_long_extend_shows_its_games_as_it_goes(url, monkeypatch):

@@ -31,7 +31,7 @@ def open_bigtable(url: str, *, create: bool = False) -> "BigtableStore":
         ) from error
 
     connection = table.Table(address)
-    if create:
+    if create and not connection.exists():  # the service allows few calls to create one
         connection.create(layout.FAMILIES)
     layout.read_state(connection)  # a wrong name fails here, and not in the middle of a run
     return store.BigtableStore(address)

@@ -92,11 +92,15 @@ class Arrivals:
 def _gaps(counts: dict[int, Count], first: int, counter: Counter) -> Iterator[_Gap]:
     """Yield the gaps from `first` up to the counter, the newest first."""
     stop, claimed = counter.game, counter.written
+    newest = max((count.written for count in counts.values()), default=0)
     for game in sorted({first - 1, *(game for game in counts if game >= first)}, reverse=True):
         before = counts.get(game)
         if stop > max(game + 1, 1):  # live writers start from 1
             # A writer that is working through many games has just written the one before.
-            yield _Gap(game + 1, stop, max(claimed, before.written if before else 0))
+            active = max(claimed, before.written if before else 0)
+            # The importer claims all its games at once, and then writes them in any order.
+            may_be_last_claim = claimed == counter.written
+            yield _Gap(game + 1, stop, max(active, newest) if may_be_last_claim else active)
         if before:  # each game was claimed before any later one was written
             claimed = min(claimed, before.written)
         stop = min(stop, game)

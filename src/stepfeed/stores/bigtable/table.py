@@ -1,5 +1,6 @@
 """Requests to one table: within the service's limits, side by side, and retried for a while."""
 
+import atexit
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -44,6 +45,12 @@ Row = dict[str, Cell]  # by the column's name
 Span = tuple[bytes, bytes]  # keys from the first, up to the second
 
 
+class _Client(data.BigtableDataClient):
+    def _ping_and_warm_instances(self, *args: Any, **kwargs: Any) -> list[BaseException | None]:
+        """Skip the warm-up. It waits for ever in an outage, on a thread that the exit waits for."""
+        return []
+
+
 class _Connection(NamedTuple):
     table: Any
     threads: ThreadPoolExecutor
@@ -52,6 +59,14 @@ class _Connection(NamedTuple):
 # By process, since neither a channel nor a thread survives a fork. A child keeps its parent's
 # entries alive, so that it never closes what the parent is using.
 _connections: dict[tuple[int, Address], _Connection] = {}
+
+
+@atexit.register
+def _close_connections() -> None:
+    for key in [key for key in _connections if key[0] == os.getpid()]:
+        table, threads = _connections.pop(key)
+        threads.shutdown(wait=False, cancel_futures=True)
+        table.client.close()
 
 
 class Table:
@@ -103,8 +118,17 @@ class Table:
         with self._writing() as table:
             return int(table.read_modify_write_row(key, IncrementRule(*column, amount)).cells[0])
 
+    def exists(self) -> bool:
+        try:
+            self.read([b"\0"], ())
+        except StoreError as error:
+            if isinstance(error.__cause__, exceptions.NotFound):
+                return False
+            raise
+        return True
+
     def create(self, families: Iterable[str]) -> None:
-        """Create the table, if there is none."""
+        """Create the table, unless another process just has."""
         import grpc
         from google.cloud import bigtable_admin_v2 as admin
 
@@ -203,7 +227,7 @@ def _connect(address: Address) -> _Connection:
     emulated = address.emulator is not None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Connecting to Bigtable emulator")
-        client = data.BigtableDataClient(
+        client = _Client(
             project=address.project, credentials=AnonymousCredentials() if emulated else None
         )
     attempt = min(address.timeout, max(20, address.timeout / 3))
