@@ -13,6 +13,7 @@ from episode_log.marked_episodes import episode, marks_of
 
 from stepfeed import EpisodeLog, Feed, Recipe, Source, Window
 from stepfeed.errors import StoreError
+from stepfeed.storage import drafts
 from stepfeed.stores.episode_log import upkeep
 
 
@@ -126,3 +127,14 @@ def test_a_file_system_without_locks_is_named_as_the_cause(tmp_path, monkeypatch
     monkeypatch.setattr(fcntl, "flock", fail_with(errno.ENOLCK))
     with pytest.raises(StoreError, match="with file locks"):
         EpisodeLog(tmp_path).append(episode(0))
+
+
+def test_the_windows_way_syncs_only_files_that_are_open_for_writing(tmp_path, monkeypatch):
+    modes = []
+    monkeypatch.setattr(drafts, "_IS_WINDOWS", True)
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(fcntl.fcntl(file, fcntl.F_GETFL)))
+    (tmp_path / "file").write_text("kept")
+    drafts.sync(tmp_path / "file")
+    drafts.sync(tmp_path)
+    assert [mode & os.O_ACCMODE for mode in modes] == [os.O_RDWR]
+    assert (tmp_path / "file").read_text() == "kept"

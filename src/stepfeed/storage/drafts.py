@@ -11,6 +11,8 @@ from typing import IO
 
 from stepfeed.errors import StoreError
 
+_IS_WINDOWS = os.name == "nt"  # which syncs only what is open for writing
+
 # What file systems without hard links answer: FAT, many SMB shares, and buckets under FUSE.
 _NO_LINKS = (
     errno.EPERM,
@@ -74,7 +76,9 @@ def publish(draft: Path, path: Path) -> None:
 
 def sync(path: Path) -> None:
     """Make a file, or the names in a folder, survive a loss of power."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if _IS_WINDOWS and path.is_dir():
+        return  # it cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if _IS_WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
