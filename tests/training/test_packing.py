@@ -1,5 +1,7 @@
 """Attention per segment, the leak check and calibration."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
@@ -156,7 +158,7 @@ def test_a_model_is_checked_once_and_only_if_we_know_how_to_call_it(caplog):
     model.register_forward_hook(lambda *_: calls.append(1))
     for _ in range(3):
         accumulate(model, step, causal_lm_loss)
-    assert len(calls) == 4 + 3
+    assert len(calls) == 5 + 3
     accumulate(IgnoresBoundaries(), step, lambda model, data: model(data["input_ids"]).sum())
     assert not caplog.text
     accumulate(toys.tiny_hf("gpt2", n_positions=4), step, causal_lm_loss)
@@ -191,6 +193,24 @@ def test_the_check_passes_a_sound_model_and_changes_nothing(make):
     check_packing(model)
     assert model.training
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("make", [toys.TinyLM, IgnoresBoundaries])
+def test_noise_between_equal_passes_is_neither_a_leak_nor_hides_one(make):
+    model, random = make(), torch.Generator().manual_seed(0)
+    model.head.register_forward_hook(
+        lambda _module, _inputs, logits: logits + 1e-4 * torch.randn(logits.shape, generator=random)
+    )
+    leaks = make is IgnoresBoundaries
+    with pytest.raises(sf.StepfeedError, match="leaks") if leaks else nullcontext():
+        check_packing(model)
+
+
+def test_the_check_leaves_every_weight_its_gradient_under_an_outer_autocast():
+    model = toys.TinyLM(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        accumulate(model, toys.one_step(SAMPLES[:2], PACKED), causal_lm_loss)
+    assert all(weight.grad.any() for weight in model.parameters())
 
 
 def test_a_model_that_needs_its_dense_mask_keeps_it():

@@ -147,6 +147,29 @@ def test_evaluation_on_feeds_and_on_an_ordinary_dataset(make):
     assert [row.tolist() for row in output.predictions] == [s["input_ids"] for s in HELD_OUT]
 
 
+@pytest.mark.parametrize("setting", ["bf16_full_eval", "bf16"])
+def test_evaluation_without_training_prepares_the_model(make, setting):
+    trainer, dtypes = make({setting: True}, eval_dataset=held_out_feed(PACKED)), set()
+    trainer.model.lm_head.register_forward_hook(lambda *call: dtypes.add(call[-1].dtype))
+    expected = toys.big_batch_loss(toys.tiny_hf(), HELD_OUT).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-2)
+    assert (dtypes, trainer.accelerator._models) == ({torch.bfloat16}, [trainer.model])
+
+
+def test_training_after_a_first_evaluation(make):
+    trainer = make(eval_dataset=held_out_feed(PACKED))
+    trainer.evaluate()
+    trainer.train()
+    assert_static_weights(trainer.model)
+
+
+def test_ligers_loss_is_said_to_be_unused(make, caplog):
+    make({"use_liger_kernel": True}, loss_fn=toys.call)
+    assert "Liger" not in caplog.text
+    make({"use_liger_kernel": True})
+    assert "Liger's fused loss is not used" in caplog.text
+
+
 def test_bfloat16_and_the_best_model(make):
     arguments = {"bf16": True, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
     trainer = make(arguments | {"load_best_model_at_end": True}, eval_dataset=held_out_feed(PACKED))

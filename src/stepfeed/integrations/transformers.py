@@ -1,6 +1,7 @@
 """A Hugging Face `Trainer` that trains and evaluates on feeds."""
 
 import json
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import transformers
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
+from torch.utils.data import DataLoader, Dataset, Subset
 from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput
@@ -69,6 +71,13 @@ class FeedTrainer(Trainer):
             if self.train_dataset.recipe.lr is not None and self.lr_scheduler is not None:
                 raise SettingError("both the recipe's lr and a scheduler are given: remove one")
         check_parallelism(self)
+        fuses = (self.args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
+        if self.args.use_liger_kernel and fuses and self._loss_fn is causal_lm_loss:
+            logging.getLogger("stepfeed").warning(
+                "stepfeed: Liger's fused loss is not used, since causal_lm_loss makes its own "
+                "logits in chunks. Its other kernels are. For its loss too, pass "
+                "loss_fn=lambda model, data: model(**data, num_items_in_batch=1).loss"
+            )
         if self.compute_loss_func or type(self).compute_loss is not Trainer.compute_loss:
             raise SettingError(
                 "compute_loss and compute_loss_func are never called for a feed: "
@@ -196,6 +205,8 @@ class FeedTrainer(Trainer):
             )
         if self.optimizer is not None and hasattr(self.optimizer, "eval"):
             self.optimizer.eval()  # for schedule-free optimizers
+        if not self.is_in_train:  # Trainer prepares and casts the model in its own loop
+            super().evaluation_loop(DataLoader(Subset(Dataset(), [])), description)
         model: Any = self.model_wrapped
         with self.accelerator.autocast(), packing_context(model, dataloader, self._check_packing):
             loss = evaluate(model, dataloader, self._loss, check_packing=False)

@@ -119,7 +119,8 @@ def _seconds(
                     loss = call_loss(loss_fn, model, data, ranks.device, autocast)
                     totals = [loss.summed, *(total for total, _ in loss.terms.values())]
                     torch.stack([total.sum() for total in totals]).sum().backward()
-            torch.get_device_module(ranks.device).synchronize()
+            if ranks.device.type != "cpu":
+                torch.accelerator.synchronize(ranks.device)
             table[repeat, number] = perf_counter() - start
     return ranks.gather(table.amin(dim=0)).amax(dim=0).numpy()
 

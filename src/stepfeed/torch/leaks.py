@@ -18,6 +18,7 @@ from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.tensors import to_device
 
 LENGTH = 8  # of each of the three trial samples
+_NOISE_MARGIN = 4  # one repeat measures the noise only roughly
 
 
 class LeakError(SettingError):
@@ -28,7 +29,7 @@ def check_packing(model: nn.Module) -> None:
     """Refuse a model whose logits for a sample depend on the others in its packed row.
 
     Such a leak barely moves the loss, yet it changes the gradient by tens of percent. The check
-    is four short forward passes, and changes nothing. Under FSDP, call it on every rank.
+    is five short forward passes, and changes nothing. Under FSDP, call it on every rank.
     """
     device = Ranks(model).device
     compiling = "torch._dynamo" in sys.modules  # slow to import, and in use only if it was
@@ -38,19 +39,24 @@ def check_packing(model: nn.Module) -> None:
         _dtypes_in_use() as dtypes,
     ):
         # How much the samples sway each other when they are meant to sets the scale.
-        joined = max(_changes_when_swapped(model, device, segments=1))
-        first, middle, last = _changes_when_swapped(model, device, segments=3)
+        joined = max(_changes(*(_logits(model, device, 1, swap) for swap in (False, True))))
+        apart, again, swapped = (_logits(model, device, 3, swap) for swap in (False, False, True))
+        first, middle, last = _changes(apart, swapped)
+        noise = _NOISE_MARGIN * max(_changes(apart, again))  # some kernels add in any order
+    torch.clear_autocast_cache()  # it may now hold casts of the weights that have no gradient
 
     # The part of a full leak that rounding alone can imitate. Accelerators may multiply float32
     # matrices at a lower precision.
     halved = any(dtype.itemsize < 4 for dtype in dtypes)
     rounding = 0.1 if halved else 1e-3 if device.type == "cpu" else 1e-2
     # In a model that looks at one token at a time, even the full leak is only rounding.
-    allowed = max(joined * rounding, 1e-5)
+    allowed = max(joined * rounding, noise, 1e-5)
     # The middle sample stays in place, so it meets the very same arithmetic, unless it shares
     # experts' batches with the others. That finds the faint leak of a new convolution too.
     has_experts = any("expert" in name for name, _ in model.named_parameters())
-    if max(first, last) > allowed or middle > (allowed if has_experts else joined * 1e-5):
+    if max(first, last) > allowed or middle > (
+        allowed if has_experts else max(joined * 1e-5, noise)
+    ):
         raise LeakError(
             f"{type(unwrap(model)).__name__} leaks between packed samples: a sample's logits "
             "depend on the one before it. Use a Layout with packed=False, or make the model "
@@ -66,17 +72,18 @@ def trial_tokens(model: nn.Module, count: int) -> Tensor:
     return torch.randint(known, (count,), generator=torch.Generator().manual_seed(0))
 
 
-def _changes_when_swapped(model: nn.Module, device: torch.device, segments: int) -> list[float]:
-    """Swap the first and last third of a row, and return each third's relative change of logits."""
+def _logits(model: nn.Module, device: torch.device, segments: int, swap: bool) -> Tensor:
+    """Return the logits of each third of a row, in which the first and last may swap places."""
     thirds = trial_tokens(model, 3 * LENGTH).view(3, LENGTH)
     arguments = attention_arguments(np.linspace(0, 3 * LENGTH, segments + 1, dtype=np.int32))
+    order = [2, 1, 0] if swap else [0, 1, 2]
+    data = to_device({"input_ids": thirds[order].reshape(1, -1), **arguments}, device)
+    output = logits_of(run_model(unwrap(model), data))
+    return output.reshape(3, LENGTH, -1)[order].float().nan_to_num(neginf=0.0)
 
-    def logits(ids: Tensor) -> Tensor:
-        data = to_device({"input_ids": ids.reshape(1, -1), **arguments}, device)
-        output = logits_of(run_model(unwrap(model), data))
-        return output.reshape(3, LENGTH, -1).float().nan_to_num(neginf=0.0)
 
-    before, after = logits(thirds), logits(thirds.flip(0)).flip(0)
+def _changes(before: Tensor, after: Tensor) -> list[float]:
+    """Return each third's relative change of logits."""
     # The median, as a model may rule some tokens out with huge negative logits.
     typical = before.abs().median().clamp(min=1e-30)
     moved: Tensor = (before - after).square().mean(dim=2).sqrt() / typical

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -73,9 +74,14 @@ class Ranks:
         items = [item]
         for group in reversed(self.groups):
             parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, items, group=group)
+            with self._as_current_device():  # which is where NCCL puts objects
+                dist.all_gather_object(parts, items, group=group)
             items = [item for part in parts for item in part]
         return items
+
+    def _as_current_device(self) -> AbstractContextManager[Any]:
+        index = self.device.index
+        return nullcontext() if index is None else torch.accelerator.device_index(index)
 
 
 def parameter_groups(sharded: list[Any]) -> Iterator[Any]:

@@ -55,7 +55,7 @@ class _UnbuiltMask:
             "so it cannot attend per segment: leave its attention at 'sdpa'"
         )
 
-    def block(self, start: int, stop: int) -> Tensor | None:
+    def block(self, start: int, stop: int, device: torch.device) -> Tensor | None:
         """Return the mask of tokens [start, stop), or None if it is plainly causal."""
         from transformers.masking_utils import sdpa_mask
 
@@ -66,7 +66,8 @@ class _UnbuiltMask:
             mask = sdpa_mask(**arguments)
             causal = mask is not None and torch.equal(mask, torch.ones_like(mask).tril_())
             self._blocks[start, stop] = None if causal else mask
-        return self._blocks[start, stop]
+        block = self._blocks[start, stop]
+        return None if block is None else block.to(device)  # `device_map` spreads the layers
 
 
 def _mask(**arguments: Any) -> Tensor | _UnbuiltMask | None:
@@ -107,7 +108,7 @@ def _attention(
         own = options.copy()
         own["position_bias"] = _block(options.get("position_bias"), start, stop)
         if unbuilt:
-            mask, own["is_causal"] = attention_mask.block(start, stop), True
+            mask, own["is_causal"] = attention_mask.block(start, stop, query.device), True
         else:
             mask = _block(attention_mask, start, stop)
         outputs.append(sdpa_attention_forward(module, queries, keys, values, mask, **own)[0])
