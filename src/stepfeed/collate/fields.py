@@ -54,13 +54,13 @@ class TokenFields:
         kinds = {name: _kind_of(name, each) for name, each in lengths.items()}
         for name, declared in (keep or {}).items():
             if declared and (declared, kinds.get(name)) != (TOKEN, NEXT_TOKEN):
-                kinds[name] = declared
+                kinds[name] = TOKEN if declared == TOKEN else SAMPLE
         if (found := _find_class(samples, kinds)) and not (keep or {}).get(found):
             kinds |= {found: CLASS, "labels": SAMPLE}
         if keep is None:
             return cls(kinds, None, as_given)
         names = tuple(name for name in keep if name not in SURE_FIELDS)
-        numbers = tuple(name for name in names if not keep[name] and _is_numbers(name, samples))
+        numbers = tuple(n for n in names if keep[n] != "text" and _is_numbers(n, samples))
         others = {*keep, *cls(kinds).recognized}
         unused = tuple(name for name in LIKELY_FIELDS if name in kinds and name not in others)
         return cls(kinds, names, as_given, numbers, unused)
@@ -152,10 +152,11 @@ class TokenFields:
             if name in self.masks or name == self.class_field:
                 continue
             kind, value = self.kinds.get(name, SAMPLE), sample.get(name)
+            value = None if self.keep is not None and is_absent(value) else value
             if name in self.numbers and value is not None and not is_numeric(value):
                 raise BadRecordError(
                     f"{name!r} is {shown(value)}, not a number (if it may be text, set "
-                    f"`keep: {{{name}: sample}}`)"
+                    f"`keep: {{{name}: text}}`)"
                 )
             if kind == SAMPLE and value is not None:
                 per_sample[name] = value
@@ -244,7 +245,8 @@ def _per_token(name: str, values: Any, size: int, *fewer: int) -> NDArray[Any]:
         problem = f"{name!r} has {len(array):,} values for {size:,} tokens"
     else:
         return array
-    other_fix = "" if name in MASKS else f" (if it is the sample's, set `keep: {{{name}: sample}}`)"
+    whose = "labels are classes or translations" if name == "labels" else "it is the sample's"
+    other_fix = "" if name in MASKS else f" (if {whose}, set `keep: {{{name}: sample}}`)"
     raise BadRecordError(problem + other_fix)
 
 
@@ -254,7 +256,8 @@ def _integers(values: Any, subject: str, kinds: str = "iu") -> NDArray[Any]:
         array = array.astype(np.int64)  # as pandas writes a column that once had a gap
     is_too_large = array.dtype == np.uint64 and array.max(initial=0) >= 2**63
     if array.ndim != 1 or (len(array) and array.dtype.kind not in kinds) or is_too_large:
-        raise BadRecordError(f"{subject} {shown(values)}, not a list of 64-bit integers")
+        hint = " but a text (a CSV's path reads JSON lists)" * isinstance(values, str)
+        raise BadRecordError(f"{subject} {shown(values)}, not a list of 64-bit integers{hint}")
     return array if array.dtype.kind in "iu" else array.astype(np.int64)
 
 
