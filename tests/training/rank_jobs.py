@@ -173,7 +173,7 @@ class Tasks(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
 
     def forward(self, tasks):
-        hidden = self.trunk(torch.arange(4.0)).tanh()
+        hidden = self.trunk(torch.arange(4.0)[None]).tanh()
         return sum(self.heads[task](hidden).square().sum() for task in tasks)
 
 

@@ -41,6 +41,7 @@ class Findings:
                 Correction.USUAL_NAMES if name in LIKELY_MASKS else Correction.MASKS
                 for name in masks
             )
+        self.left_out.update(set(LIKELY_MASKS).intersection(shape.fields.unused))
         first = batch.records[0] if isinstance(batch.records, list) and batch.records else None
         numbers = [*batch.unread, *(other_numbers(first) if isinstance(first, Mapping) else ())]
         used = columns_for([*shape.names, *SURE_FIELDS, *keep], numbers)

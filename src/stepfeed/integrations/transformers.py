@@ -10,7 +10,7 @@ import torch
 import transformers
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput
@@ -206,7 +206,8 @@ class FeedTrainer(Trainer):
         if self.optimizer is not None and hasattr(self.optimizer, "eval"):
             self.optimizer.eval()  # for schedule-free optimizers
         if not self.is_in_train:  # Trainer prepares and casts the model in its own loop
-            super().evaluation_loop(DataLoader(Subset(Dataset(), [])), description)
+            no_samples: Any = []
+            super().evaluation_loop(DataLoader(no_samples), description)
         model: Any = self.model_wrapped
         with self.accelerator.autocast(), packing_context(model, dataloader, self._check_packing):
             loss = evaluate(model, dataloader, self._loss, check_packing=False)

@@ -19,7 +19,7 @@ _ROWS_TO_LOOK_AT = 64
 BLANKS = " \t\x1a"  # DOS ends a file with Ctrl-Z
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ -]*")  # or a date
 _NUMBERS = re.compile(r"\s*(\[.*\]|[-+]?[\d.,]+(e[-+]?\d+)?|-?inf\w*|true|false)\s*", re.I | re.S)
-_LIST = re.compile(r'\[\s*(\d+\s*,[\d\s,]*|\{\s*"(role|content|from)".*)\]', re.DOTALL)
+_LIST = re.compile(r'\[\s*(-?\d+\s*,[-\d\s,]*|\{\s*"(role|content|from)".*)?\]', re.DOTALL)
 _MOST_TITLE_LINES = 3
 
 

@@ -29,7 +29,8 @@ def linear_log_probs(
     """
     with torch.autocast(hidden.device.type, enabled=False):
         if _chunk_width(hidden) < len(weight):
-            log_probs: Tensor = _Chunked.apply(hidden, weight, bias, operations, targets)
+            chunked: Any = _Chunked
+            log_probs: Tensor = chunked.apply(hidden, weight, bias, operations, targets)
             return log_probs
         logits = widened(apply_all(operations, functional.linear(hidden, weight, bias)))
         return -functional.cross_entropy(logits, targets, reduction="none")

@@ -28,25 +28,25 @@ def unused_parameters_allowed(ranks: Ranks) -> Iterator[Callable[[], None]]:
                 before = group.reduce_scatter_unused_params
                 stack.callback(setattr, group, "reduce_scatter_unused_params", before)
                 group.reduce_scatter_unused_params = True
-        usage = _Usage(groups, stack)
+        usage = _Usage(ranks, groups, stack)
         yield usage.before_backward
-    usage.settle(ranks)
+    usage.settle()
 
 
 class _Usage:
-    """Which sharded modules ran on this rank, and which parameters got a gradient."""
+    """Which parameters got a gradient on this rank."""
 
-    def __init__(self, groups: list[Any], hooks: ExitStack) -> None:
+    def __init__(self, ranks: Ranks, groups: list[Any], hooks: ExitStack) -> None:
+        self._ranks = ranks
         self._groups = groups
         self._hooks = hooks
         self._weights = [weight for group in groups for weight in group.fsdp_params]
         self._had_gradient = [weight.sharded_param.grad is not None for weight in self._weights]
         self._watched: dict[Any, torch.Tensor] = {}  # each weight's unsharded parameter
         self._reached: list[set[torch.Tensor]] = []  # in each pass
-        self._calls: list[list[list[int]]] = []  # in each pass, each group's places in the order
 
     def before_backward(self) -> None:
-        self._calls.append([list(group._post_forward_indices) for group in self._groups])
+        self._refuse_different_modules()
         self._reached.append(set())
         for weight in self._weights:
             whole = getattr(weight, "_unsharded_param", None)  # made by its first forward pass
@@ -55,6 +55,16 @@ class _Usage:
                 self._hooks.enter_context(whole.register_post_accumulate_grad_hook(self._note))
         for group in self._groups:
             self._match_deferred_gradients(group)
+
+    def _refuse_different_modules(self) -> None:
+        """Their weights were gathered into each other, and the backward pass might hang."""
+        calls = _checksum([group._post_forward_indices for group in self._groups])
+        if (self._ranks.gather(torch.tensor([calls])) != calls).any():
+            raise SettingError(
+                "the ranks ran different modules that each have a fully_shard of their own, so "
+                "FSDP mixed up their weights: leave a module that only some samples use, such as "
+                "a task's head, to the fully_shard of its parent"
+            )
 
     def _note(self, whole: torch.Tensor) -> None:
         self._reached[-1].add(whole)
@@ -68,27 +78,19 @@ class _Usage:
             if gradient is None and (whole := self._watched.get(weight)) is not None:
                 weight.unsharded_accumulated_grad = torch.zeros_like(whole, dtype=dtype)
 
-    def settle(self, ranks: Ranks) -> None:
+    def settle(self) -> None:
         """Refuse a step that FSDP cannot have got right. Every rank must call this."""
-        used = [
-            [self._watched.get(w) in reached for w in self._weights] for reached in self._reached
-        ]
-        row = [_checksum(self._calls), _checksum(used), *map(any, zip(*used, strict=True))]
-        table = ranks.gather(torch.tensor(row))
-        same_calls, same_use = (table[:, :2] == table[0, :2]).all(dim=0).tolist()
-        if not same_calls:
-            raise SettingError(
-                "the ranks ran different modules that each have a fully_shard of their own, so "
-                "FSDP mixed up their weights: leave a module that only some samples use, such as "
-                "a task's head, to the fully_shard of its parent"
-            )
+        used = [[self._watched.get(w) in each for w in self._weights] for each in self._reached]
+        row = [_checksum(used), *map(any, zip(*used, strict=True))]
+        table = self._ranks.gather(torch.tensor(row))
+        same_use = (table[:, 0] == row[0]).all()
         if not same_use and not hasattr(self._groups[0], "reduce_scatter_unused_params"):
             raise SettingError(
                 f"the ranks used different parameters, whose gradients FSDP mixes up in torch "
                 f"{torch.__version__}: upgrade to torch 2.13, or use DistributedDataParallel"
             )
         # As in one process, the optimizer must not decay or move a parameter that no rank used.
-        anywhere = table[:, 2:].any(dim=0).tolist()
+        anywhere = table[:, 1:].any(dim=0).tolist()
         for weight, had, is_used in zip(self._weights, self._had_gradient, anywhere, strict=True):
             if not (had or is_used):
                 weight.sharded_param.grad = None

@@ -97,9 +97,9 @@ class Tally:
             if not isinstance(unit, str) or unit not in counts:
                 advice = suggest(str(unit), counts)
                 raise SettingError(f"term {name!r} cannot be a mean over {unit!r}: {advice}")
-            total = _weighted_sum(summed, one._replace(scale=1.0), f"term {name!r}")
-            self._parts[name, unit].append(total.detach())
-            objective = objective + total * (1 / counts[unit] if counts[unit] else 0.0)
+            part = _weighted_sum(summed, one._replace(scale=1.0), f"term {name!r}")
+            self._parts[name, unit].append(part.detach())
+            objective = objective + part * (1 / counts[unit] if counts[unit] else 0.0)
 
         share = int(one.sizes.sum()) / max(counts["tokens"], 1)
         for name, mean in loss.auxiliary.items():
