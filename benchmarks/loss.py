@@ -10,33 +10,30 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 VOCABULARY, ROWS, WIDTH = 150_000, 8, 512
-REPEATS = 2  # the best counts
 
 
 def measure(is_ours, labelled, hidden):
-    """Return the loss, and the seconds and extra bytes of a forward and backward pass."""
+    """Return the loss, and the CPU seconds and extra bytes of a forward and backward pass."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from stepfeed.torch import causal_lm_loss
 
+    torch.set_num_threads(1)  # so that CPU time has no waiting in it
     torch.manual_seed(0)
     sizes = {"hidden_size": hidden, "intermediate_size": 4 * hidden, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=2, **sizes))
     ids = torch.randint(VOCABULARY, (ROWS, WIDTH))
     labels = ids.masked_fill(torch.arange(WIDTH) < WIDTH * (1 - labelled), -100)
     data = {"input_ids": ids, "labels": labels}
-    before, times = peak_bytes(), []
-    for _ in range(REPEATS):
-        model.zero_grad()
-        start = time.perf_counter()
-        if is_ours:
-            loss = causal_lm_loss(model, data).sum()
-        else:
-            loss = model(**data, use_cache=False, num_items_in_batch=1).loss
-        loss.backward()
-        times.append(time.perf_counter() - start)
-    return loss.item() / int((labels[:, 1:] != -100).sum()), min(times), peak_bytes() - before
+    before, start = peak_bytes(), time.process_time()
+    if is_ours:
+        loss = causal_lm_loss(model, data).sum()
+    else:
+        loss = model(**data, use_cache=False, num_items_in_batch=1).loss
+    loss.backward()
+    seconds, targets = time.process_time() - start, int((labels[:, 1:] != -100).sum())
+    return loss.item() / targets, seconds, peak_bytes() - before
 
 
 def peak_bytes():
@@ -47,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hidden", type=int, default=256, help="the model's hidden size")
     hidden = parser.parse_args().hidden
-    print("| labelled | loss | peak MB | against full | seconds | against full | mean loss |")
+    print("| labelled | loss | peak MB | against full | CPU seconds | against full | mean loss |")
     print("| --- " * 7 + "|")
     for labelled in (1.0, 0.1):
         results = {}

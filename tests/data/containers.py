@@ -75,7 +75,12 @@ def recipe_of(data, recipe=(), **keys):
 
 
 def plain(data):
-    return {name: getattr(value, "tolist", lambda v=value: v)() for name, value in data.items()}
+    def listed(value):
+        if isinstance(value, list):  # of arrays whose shapes differ
+            return list(map(listed, value))
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    return {name: listed(value) for name, value in data.items()}
 
 
 def batch_of(data, recipe=(), **keys):

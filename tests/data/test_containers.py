@@ -182,6 +182,15 @@ def test_a_usual_name_in_another_use_is_an_ordinary_field(held, fields, targets)
     assert (name in batch, batch["targets"]) == (False, targets)
 
 
+@pytest.mark.parametrize(
+    ("fields", "version"),
+    [({"label": 1}, 3), ({"response_mask": [0, 0, 1]}, 3), ({"label": "spam"}, None)],
+)
+def test_a_state_records_the_correction_only_where_it_applies(held, fields, version):
+    state = sf.Feed(recipe_of(held({"input_ids": [5, 6, 7], **fields}))).state_dict()
+    assert state["sources"]["s"].get("reading") == version
+
+
 def test_a_mask_of_the_response_alone_is_warned_of(held, caplog):
     batch_of(held({"input_ids": [5, 6, 7, 8], "response_mask": [1, 1]}))
     assert "'response_mask'" in caplog.text

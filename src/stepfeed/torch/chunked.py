@@ -1,5 +1,6 @@
 """A linear head and its log-softmax in one, holding a chunk of the vocabulary at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,13 +53,15 @@ class _Chunked(torch.autograd.Function):
         targets: Tensor,
     ) -> Tensor:
         chosen = widened(hidden.new_zeros(len(hidden), 1))
-        sums = []
-        for _, raw, columns, inside in _chunks(hidden, weight, bias, targets):
+        # Small tensors made between the chunks would fragment the heap.
+        sums = chosen.new_empty(math.ceil(len(weight) / _chunk_width(hidden)), len(hidden), 1)
+        chunks = _chunks(hidden, weight, bias, targets)
+        for own, (_, raw, columns, inside) in zip(sums, chunks, strict=True):
             logits = widened(apply_all(operations, raw))
-            chosen = torch.where(inside, logits.gather(1, columns), chosen)
+            torch.where(inside, logits.gather(1, columns), chosen, out=chosen)
             largest = logits.amax(dim=1, keepdim=True).nan_to_num_(neginf=0.0)
-            sums.append(logits.sub_(largest).exp_().sum(dim=1, keepdim=True).log_().add_(largest))
-        total = torch.cat(sums, dim=1).logsumexp(dim=1, keepdim=True)
+            own.copy_(logits.sub_(largest).exp_().sum(dim=1, keepdim=True).log_().add_(largest))
+        total = sums.logsumexp(dim=0)
         ctx.save_for_backward(hidden, weight, bias, targets, total)
         ctx.operations = operations
         return (chosen - total)[:, 0]
