@@ -1,6 +1,7 @@
 """A Hugging Face `Trainer` that trains and evaluates on feeds."""
 
 import json
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import transformers
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import EvalLoopOutput
@@ -19,6 +21,7 @@ from stepfeed.feed.step import Step
 from stepfeed.integrations._run import Run, packing_context
 from stepfeed.integrations._training_arguments import check_arguments, check_parallelism
 from stepfeed.torch import accumulate, causal_lm_loss, evaluate
+from stepfeed.torch.language_models import refuse_classes
 from stepfeed.torch.losses import LossFunction
 
 __all__ = ["FeedTrainer"]
@@ -68,6 +71,13 @@ class FeedTrainer(Trainer):
             if self.train_dataset.recipe.lr is not None and self.lr_scheduler is not None:
                 raise SettingError("both the recipe's lr and a scheduler are given: remove one")
         check_parallelism(self)
+        fuses = (self.args.liger_kernel_config or {}).get("fused_linear_cross_entropy", True)
+        if self.args.use_liger_kernel and fuses and self._loss_fn is causal_lm_loss:
+            logging.getLogger("stepfeed").warning(
+                "stepfeed: Liger's fused loss is not used, since causal_lm_loss makes its own "
+                "logits in chunks. Its other kernels are. For its loss too, pass "
+                "loss_fn=lambda model, data: model(**data, num_items_in_batch=1).loss"
+            )
         if self.compute_loss_func or type(self).compute_loss is not Trainer.compute_loss:
             raise SettingError(
                 "compute_loss and compute_loss_func are never called for a feed: "
@@ -128,6 +138,7 @@ class FeedTrainer(Trainer):
                 f"the Trainer is at step {self.state.global_step:,}, and the feed at "
                 f"{inputs.index:,}: {_OTHER_RELEASE}"
             )
+        refuse_classes(inputs, self._loss_fn)
         model.train()
         optimizer: Any = self.optimizer
         optimizer.train()  # for schedule-free optimizers
@@ -194,6 +205,9 @@ class FeedTrainer(Trainer):
             )
         if self.optimizer is not None and hasattr(self.optimizer, "eval"):
             self.optimizer.eval()  # for schedule-free optimizers
+        if not self.is_in_train:  # Trainer prepares and casts the model in its own loop
+            no_samples: Any = []
+            super().evaluation_loop(DataLoader(no_samples), description)
         model: Any = self.model_wrapped
         with self.accelerator.autocast(), packing_context(model, dataloader, self._check_packing):
             loss = evaluate(model, dataloader, self._loss, check_packing=False)

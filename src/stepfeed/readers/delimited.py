@@ -15,7 +15,7 @@ from pydantic_core import from_json
 from stepfeed._corrections import Correction
 from stepfeed._settings import ReadSettings
 from stepfeed.collate.stack import is_numeric
-from stepfeed.collate.tokens import LABEL_FIELDS
+from stepfeed.collate.tokens import LABEL_FIELDS, SURE_FIELDS
 from stepfeed.errors import BadRecordError, DataError
 from stepfeed.readers.blocks import Block, held_block, in_batches, where
 from stepfeed.readers.headers import BLANKS, Header, decoded, filled, find_header
@@ -35,11 +35,11 @@ def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
         if header.delimiter == "\t" and _quotes_are_text(stream, header):
             header = replace(header, quoting=csv.QUOTE_NONE)
         kept = {name.casefold() for name, kind in (settings.keep or {}).items() if kind != "text"}
+        labels = LABEL_FIELDS if header.has_field else SURE_FIELDS
         numbers = [
             name
             for name in (() if settings.field is None else header.names)  # whole records stay text
-            if name.casefold() in LABEL_FIELDS
-            or (name.casefold() in kept and name in header.numbers)
+            if name.casefold() in labels or (name.casefold() in kept and name in header.numbers)
         ]
         for batch, held in in_batches(_records(stream, header, numbers)):
             batch.unread = tuple(header.numbers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -40,7 +41,7 @@ class Ranks:
         divisor = None
         if self.ddp is not None:
             self.groups = [self.ddp.process_group]
-        elif shards := next(_parameter_shards(self.sharded), None):
+        elif shards := next(parameter_groups(self.sharded), None):
             mesh = shards.mesh_info
             dims = (mesh.replicate_mesh_dim, mesh.shard_mesh_dim)
             self.groups = [mesh.mesh.get_group(dim) for dim in dims if dim is not None]
@@ -73,12 +74,17 @@ class Ranks:
         items = [item]
         for group in reversed(self.groups):
             parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, items, group=group)
+            with self._as_current_device():  # which is where NCCL puts objects
+                dist.all_gather_object(parts, items, group=group)
             items = [item for part in parts for item in part]
         return items
 
+    def _as_current_device(self) -> AbstractContextManager[Any]:
+        index = self.device.index
+        return nullcontext() if index is None else torch.accelerator.device_index(index)
 
-def _parameter_shards(sharded: list[Any]) -> Iterator[Any]:
+
+def parameter_groups(sharded: list[Any]) -> Iterator[Any]:
     """Yield FSDP's groups of parameters: it has no public way to ask for its mesh."""
     for module in sharded:
         state = module._get_fsdp_state()
