@@ -18,6 +18,14 @@ class Correction(Enum):
     BAD_TOKENS = 2, "`bad_records: skip` now applies to tokens in Python data, as in files"
     FOLDER_OF_PARTS = 2, "a glob now takes the folders of parts that it matches"
     HUB_FOLDER = 2, "a hub folder now gives one split, without its README"
+    CHATS = (
+        3,
+        "its chats are now rendered in full, with the loss on just what the assistant generates",
+    )
+    LATER_FIELDS = 3, "ShareGPT's and Alpaca's records in Python data are now tokenized"
+    DOUBLED_TOKENS = 3, "a text's own start or end token is no longer doubled"
+    ADDED_TOKENS = 3, "tokens that only tokenizer_config.json declares are no longer split"
+    CLOSING_TOKEN = 3, "a truncated text now keeps the tokenizer's closing token"
 
     def __init__(self, version: int, cause: str) -> None:
         self.version = version

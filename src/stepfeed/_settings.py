@@ -1,5 +1,6 @@
 """What the recipe says about how one source's data is to be read."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -10,6 +11,18 @@ from numpy.typing import NDArray
 
 BUILT_IN_MEASURES = ("tokens", "targets", "samples")  # any other `Blend.by` is a column
 _USUAL_FIELDS = (("text",), ("input_ids",), ("messages",), ("prompt", "completion"))
+ALPACA = ("instruction", "output")
+LATER_FIELDS = (("conversations",), ALPACA)  # tried last, and only if there is a tokenizer
+PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # in a format string
+
+
+def is_format_string(field: str) -> bool:
+    return "{" in field and any(PLACEHOLDER.findall(field))
+
+
+def names_in(field: str) -> list[str]:
+    """Return the fields that a format string names, or else the one name."""
+    return list(filter(None, PLACEHOLDER.findall(field))) or [field]
 
 
 @dataclass(frozen=True)
@@ -19,6 +32,7 @@ class ReadSettings:
     source: str  # its name, for messages
     cache: Path
     tokenizer: Any = None
+    chat_template: Path | None = None
     field: str | Mapping[str, str] | None = "text"
     is_field_given: bool = False
     keep: Mapping[str, str | None] | None = None  # with each field's kind, if that is declared
@@ -35,10 +49,17 @@ class ReadSettings:
     executor: Executor | None = None
 
     @property
+    def named_fields(self) -> tuple[str, ...]:
+        """The names or format strings in `field`."""
+        if self.field is None or isinstance(self.field, str):
+            return () if self.field is None else (self.field,)
+        return self.field["prompt"], self.field["completion"]
+
+    @property
     def wanted_fields(self) -> Sequence[tuple[str, ...]]:
         """The sets of fields that may hold the samples, best first."""
         if self.field is None:
             return ()
-        if isinstance(self.field, str):
-            return _USUAL_FIELDS if self.field == "text" else [(self.field,)]
-        return [(self.field["prompt"], self.field["completion"])]
+        if self.field == "text":
+            return _USUAL_FIELDS
+        return [tuple(name for field in self.named_fields for name in names_in(field))]

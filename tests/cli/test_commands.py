@@ -111,7 +111,8 @@ def test_find_lists_every_step_that_sees_a_row(stepfeed):
 def test_index_counts_each_source(stepfeed):
     pieces = sum(-(-len(note) // 29) for note in NOTES)
     tokens = sum(map(len, NOTES)) + pieces
-    assert ["notes", str(pieces), str(tokens), "14", "split"] in map(
+    trained = f"{1 - pieces / tokens:.1%}"  # all but the first token of each piece
+    assert ["notes", str(pieces), str(tokens), trained, "14", "split"] in map(
         str.split, stepfeed("index recipe.json").splitlines()
     )
 

@@ -120,7 +120,8 @@ def test_split_is_advised_only_for_plain_text_and_warned_of_otherwise(
     with pytest.raises(DataError, match="over max_length") as error:
         sf.Feed(recipe)
     advice = [str(error.value), *sf.forecast(recipe.replace(oversize="truncate")).warnings]
-    assert ["split" in text for text in advice] == [is_plain] * 2
+    assert len(advice) > 1
+    assert all(("split" in text) == is_plain for text in advice)
     warnings = sf.forecast(recipe.replace(oversize="split")).warnings
     for text in (" ".join(warnings), caplog.text):
         assert ("an answer may lose its question" in text) != is_plain

@@ -196,7 +196,7 @@ def test_only_what_was_left_long_ago_is_swept_away(root):
 
 def test_an_index_of_format_2_and_its_state_still_open(tmp_path):
     root = shutil.copytree(STORED.parent, tmp_path / "stored") / "index/v2"
-    shards = {path: path.stat().st_ino for path in root.glob("cache/shards/*")}
+    shards = {path: path.stat().st_ino for path in root.glob("cache/shards/*.arrow")}
     feed = sf.Feed(sf.Recipe.load(root / "recipe.yaml"), sf.Layout(8, packed=True))
     feed.load_state_dict(state := json.loads((root / "state.json").read_text()))
     assert feed.state_dict() == state
@@ -205,4 +205,4 @@ def test_an_index_of_format_2_and_its_state_still_open(tmp_path):
     assert (data["labels"].tolist(), step.targets) == ([1, 0], 2)
     assert data["gain"].tolist() == [[0.5, 1.5, 2.5, 3.5, 4.5]]
     assert data["loss_mask"].tolist() == [[0, 1, 0, 1, 1]]
-    assert {path: path.stat().st_ino for path in root.glob("cache/shards/*")} == shards
+    assert {path: path.stat().st_ino for path in root.glob("cache/shards/*.arrow")} == shards

@@ -166,9 +166,10 @@ TEMPLATES = {
         "user:\nAnd now?<end>\nassistant:\n«no, é<end>»\n",
     ),
     "no cue, as Llama 2": (
+        "{{ messages[0].content }}"
         "{% for m in messages[1:] %}{% if m.role == 'user' %}<s>[INST] {{ m.content }} [/INST]"
         "{% else %} {{ m.content | trim }} </s>{% endif %}{% endfor %}",
-        "<s>[INST] Say yes [/INST]« yes </s>»<s>[INST] And now? [/INST]« no, é </s>»",
+        "Be brief.<s>[INST] Say yes [/INST]« yes </s>»<s>[INST] And now? [/INST]« no, é </s>»",
     ),
     "the system prompt moves to the last question, as Mistral": (
         "{% for m in messages[1:] %}{% if m.role == 'user' %}["
@@ -177,16 +178,16 @@ TEMPLATES = {
         "[Say yes]«yes</s>»[Be brief. And now?]«no, é</s>»",
     ),
     "only the last answer thinks, as Qwen 3": (
-        "{% for m in messages[1:] %}{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}"
+        "{% for m in messages %}{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}"
         "<think></think>{% endif %}{{ m.content }}<end>{% endfor %}"
         "{% if add_generation_prompt %}assistant\n{% endif %}",
-        "user\nSay yes<end>assistant\n«yes<end>»user\nAnd now?<end>"
+        "system\nBe brief.<end>user\nSay yes<end>assistant\n«yes<end>»user\nAnd now?<end>"
         "assistant\n«<think></think>no, é<end>»",
     ),
     "marks its own answers": (
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}{{ m.content }}{% else %}<s>"
+        "{% for m in messages %}{% if m.role != 'assistant' %}{{ m.content }}{% else %}<s>"
         "{% generation %}{{ m.content }}{% endgeneration %}<end>{% endif %}{% endfor %}",
-        "Say yes<s>«yes»<end>And now?<s>«no, é»<end>",
+        "Be brief.Say yes<s>«yes»<end>And now?<s>«no, é»<end>",
     ),
 }
 
@@ -204,16 +205,16 @@ def test_the_loss_is_on_a_chats_answers(saved, tmp_path, style):
 def test_sharegpt_chats_and_tool_calls(saved, tmp_path):
     template = (
         "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}\n{{ m.content }}"
-        "{{ m.tool_calls | tojson if m.tool_calls }}<end>{% endfor %}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls }}<end>{% endfor %}"
         "{% if add_generation_prompt %}assistant\n{% endif %}"
     )
     chats = [
         {"talk": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
-        {"talk": [CHAT[1], {"role": "assistant", "tool_calls": ["f"]}], "tools": '["f"]'},
+        {"talk": [CHAT[1], {"role": "assistant", "tool_calls": [{"name": "f"}]}], "tools": '["f"]'},
     ]
     assert shown(chats, saved(chat_template=template), tmp_path, field="talk") == [
         "user\na<end>assistant\n«b<end>»",
-        '["f"]user\nSay yes<end>assistant\n«["f"]<end>»',
+        '["f"]user\nSay yes<end>assistant\n«f<end>»',
     ]
 
 

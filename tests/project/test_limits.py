@@ -34,10 +34,8 @@ def load(name, text):
     sf.Recipe.load(name)
 
 def render(template):
-    from types import SimpleNamespace
-    from stepfeed.tokenization.chat import encode_chat
-    tokenizer = SimpleNamespace(chat_template=template, special_tokens={})
-    encode_chat(tokenizer, [{"role": "assistant", "content": "yes"}])
+    from stepfeed.tokenization.chats.template import Template
+    Template(template, {}).render([{"role": "assistant", "content": "yes"}])
 
 cases = json.load(sys.stdin)
 cap(resource.RLIMIT_AS, 3 * 2**30)

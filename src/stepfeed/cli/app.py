@@ -68,7 +68,7 @@ def index(
 ) -> None:
     """Tokenize what is new in a recipe's sources, and check the rest."""
     from stepfeed.indexing.dask import dask_executor
-    from stepfeed.report.tables import losses_text
+    from stepfeed.report.tables import losses_text, share_text
     from stepfeed.sources.source import open_sources
 
     loaded = stepfeed.Recipe.load(recipe)
@@ -78,8 +78,10 @@ def index(
     for source in sources:
         survey = source.pieces and source.pieces.survey
         counts = [f"{survey.pieces:,}", f"{survey.tokens:,}"] if survey else ["growing"] * 2
+        counts.append(share_text(None if source.trained is None else source.trained.tokens) or "-")
         rows.append([source.name, *counts, losses_text(source.losses(source.pieces)) or "-"])
-    print_grid(console(), Grid(["source", "samples", "tokens", "rows"], rows, words=(0, 3)))
+    header = ["source", "samples", "tokens", "trained", "rows"]
+    print_grid(console(), Grid(header, rows, words=(0, 4)))
 
 
 @app.command(
@@ -139,7 +141,7 @@ def show(
     quadratic_cost: options.QuadraticCost = None,
     dp_size: options.DpSize = 1,
 ) -> None:
-    """Print one step's samples: where each is from, and its text."""
+    """Print one step's samples: where each is from, its text, and what is trained on."""
     from stepfeed.cli.listing import print_step
     from stepfeed.order.order import Order
     from stepfeed.report.lookup import describe_step

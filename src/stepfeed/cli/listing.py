@@ -1,10 +1,15 @@
 """Steps and sightings, for people."""
 
+from itertools import pairwise
 from typing import Any
 
+from rich.text import Text
+
+from stepfeed.report.lookup import MARKS
 from stepfeed.report.terminal import Grid, console, print_grid, printable
 
 _SHOWN = 160  # characters of a sample's text
+_SHOWN_AT_AN_EDGE = 50  # on each side of where training starts or stops
 
 
 def print_step(step: dict[str, Any], full: bool) -> None:
@@ -20,14 +25,29 @@ def print_step(step: dict[str, Any], full: bool) -> None:
         facts += [
             f"{sample['size']:,} tokens" + (f" from {sample['start']:,}" * bool(sample["start"]))
         ]
+        facts += [f"{sample['targets']:,} trained"] if "targets" in sample else []
         facts += [f"epoch {sample['epoch']:,}"]
         facts += [f"rank {sample['rank']}, slot {sample['slot']}"] if "rank" in sample else []
         out.print()
         out.print(printable(" | ".join(facts)), style="cyan", soft_wrap=True)
-        text = sample["text"]
-        lines = text.split("\n") if full else [text[:_SHOWN] + "..." * (len(text) > _SHOWN)]
-        for line in lines:
-            out.print(f"    {printable(line)}", soft_wrap=True)
+        for line in _lines(sample, full, out.is_terminal and not out.no_color):
+            out.print(Text("    ") + line, soft_wrap=True)
+
+
+def _lines(sample: dict[str, Any], full: bool, in_colour: bool) -> list[Text]:
+    text, edges = sample["text"], [edge for span in sample.get("trained", ()) for edge in span]
+    lines = [Text()]
+    for number, (start, stop) in enumerate(pairwise([0, *edges, None])):
+        part, is_trained = text[start:stop], number % 2 == 1
+        if not (full or edges):
+            part = part[:_SHOWN] + "..." * (len(part) > _SHOWN)
+        elif not full and len(part) > 2 * _SHOWN_AT_AN_EDGE + 3:
+            part = f"{part[:_SHOWN_AT_AN_EDGE]}...{part[-_SHOWN_AT_AN_EDGE:]}"
+        part = part.join(MARKS) if is_trained and not in_colour else part
+        for count, line in enumerate(part.split("\n") if full else [part]):
+            lines += [Text()] if count else []
+            lines[-1].append(printable(line), "bold green" if is_trained else None)
+    return lines
 
 
 def print_sightings(found: dict[str, Any]) -> None:

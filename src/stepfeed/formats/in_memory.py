@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepfeed._corrections import RULES_VERSION, Correction
+from stepfeed._corrections import Correction
 from stepfeed._digest import digest
-from stepfeed._settings import ReadSettings
+from stepfeed._settings import LATER_FIELDS, ReadSettings
 from stepfeed._types import Ints
 from stepfeed.collate.fields import SAMPLE, TokenFields, as_array, other_numbers
 from stepfeed.collate.tokens import LABEL_FIELDS, ids_of, is_token_sample, length_of
@@ -24,6 +24,7 @@ from stepfeed.tokenization.shapes import Shape, find_shape, possible_shapes
 Batches = Callable[[], Iterable[Any]]  # of records, as lists or Arrow tables
 
 _BAD = -1  # as a size
+_COUNTING_RULES = Correction.PADDING.version  # of the last correction to the counts
 _log = logging.getLogger("stepfeed")
 
 
@@ -84,6 +85,8 @@ def indexed(
     from stepfeed.indexing.index import index_records
 
     dataset = index_records(batches, content, settings)
+    if settings.field == "text" and shape.names in LATER_FIELDS:
+        return dataset.corrected(Correction.LATER_FIELDS)
     was_tokens = settings.field == "text" and shape.kind != "tokens" and is_token_sample(first)
     return dataset.corrected(Correction.TEXT_FIRST) if was_tokens else dataset
 
@@ -114,7 +117,7 @@ def count_tokens(
         yield np.array([len(counts), is_plain, is_padded, name], np.int64)
         yield from counts
 
-    rules = RULES_VERSION, astuple(fields), stops_at_bad
+    rules = _COUNTING_RULES, astuple(fields), stops_at_bad
     packed = cached_array(settings.cache, key and digest("token counts", key, rules), build)
     columns, is_plain, is_padded, name = packed[:4].tolist()
     sizes, *targets = packed[4:].reshape(columns, -1)

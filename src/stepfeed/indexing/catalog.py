@@ -42,6 +42,9 @@ class Entry:
     left_out: list[str] = field(default_factory=list)  # numeric fields that `keep` could name
     rivals: list[str] = field(default_factory=list)  # usual fields that `text` won over
     notices: dict[str, int] = field(default_factory=dict)  # each with the file that it is about
+    dropped: dict[str, int] = field(default_factory=dict)  # records that lost something, by cause
+    closing: list[int] = field(default_factory=list)  # what the tokenizer put after each text
+    variant: str = ""  # of the tokenizer, if one was used
 
 
 def shard_path(cache: Path, name: str) -> Path:
@@ -157,6 +160,9 @@ class Catalog:
                 f"release's {FORMAT}: upgrade stepfeed, or set `cache` to another folder"
             )
         entries = [Entry(**shard) for shard in listing["shards"]]
+        tokenizer = self._settings.tokenizer
+        if any(entry.variant and entry.variant != tokenizer.variant for entry in entries):
+            return None
         skips = self._settings.bad_records == "skip"
         # Reading the data again will name a bad record, or leave an empty one out.
         return None if any(entry.empty if skips else entry.bad for entry in entries) else entries

@@ -1,5 +1,6 @@
 """What reading some records showed, beside their tokens. It is kept in the shard's entry."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,8 @@ from stepfeed.readers.blocks import Parsed
 from stepfeed.readers.fields import columns_for
 from stepfeed.tokenization.records import Encoded
 from stepfeed.tokenization.shapes import Shape
+from stepfeed.tokenization.texts import TextEncoder
+from stepfeed.tokenization.tokenizer import Tokenizer
 
 
 @dataclass
@@ -20,9 +23,20 @@ class Findings:
     left_out: set[str] = field(default_factory=set)
     rivals: set[str] = field(default_factory=set)
     notices: dict[str, int] = field(default_factory=dict)
+    dropped: Counter[str] = field(default_factory=Counter)
+    closing: list[int] = field(default_factory=list)
+    variant: str = ""
+
+    def add_tokenizer(self, tokenizer: Tokenizer, shape: Shape) -> None:
+        self.variant = tokenizer.variant
+        if shape.kind == "text":
+            self.closing = TextEncoder(tokenizer).closing
 
     def add(self, file: int, batch: Parsed, shape: Shape, encoded: Encoded | None) -> None:
         self.corrections.update(batch.corrections)
+        if encoded is not None:
+            self.corrections.update(encoded.corrections)
+            self.dropped.update(encoded.dropped)
         self.notices = dict.fromkeys(batch.notices, file) | self.notices
         self.rivals.update(shape.rivals)
         kinds, keep = shape.fields.kinds, shape.fields.keep or ()
@@ -49,6 +63,9 @@ class Findings:
             left_out=sorted(self.left_out),
             rivals=sorted(self.rivals),
             notices=self.notices,
+            dropped=dict(self.dropped),
+            closing=self.closing,
+            variant=self.variant,
         )
 
 

@@ -1,6 +1,7 @@
 """Files or records -> a dataset over their shards, indexing only what the cache lacks."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -22,7 +23,7 @@ from stepfeed.indexing.updating import Reader, update_files, update_records
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
 from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE
-from stepfeed.tokenization.tokenizer import load_tokenizer
+from stepfeed.tokenization.tokenizer import load_tokenizer, with_template
 
 _log = logging.getLogger("stepfeed")
 
@@ -83,12 +84,17 @@ def _is_current(entries: Sequence[Entry] | None) -> bool:
 def _resolved(settings: ReadSettings) -> ReadSettings:
     """Return the settings as indexing uses them. Samples with sizes of their own stay whole."""
     field = settings.field if settings.sizes is None else None
-    needs_tokenizer = field is not None and settings.tokenizer is not None
+    tokenizer = None
+    if field is not None and settings.tokenizer is not None:
+        tokenizer = load_tokenizer(settings.tokenizer, settings.cache)
+        if settings.chat_template is not None:
+            tokenizer = with_template(tokenizer, settings.chat_template)
     return replace(
         settings,
         field=field,
         keep=None if field is None else settings.keep,
-        tokenizer=load_tokenizer(settings.tokenizer, settings.cache) if needs_tokenizer else None,
+        tokenizer=tokenizer,
+        chat_template=None,
         sizes=None,
         keep_text=settings.keep_text and field is not None,
     )
@@ -119,6 +125,7 @@ def _dataset(
         if _kind(entry) != _kind(filled[0]):
             raise mixed_kinds(name, str(files[entry.first_file]))
     _give_notices(entries, files, settings)
+    dropped = sum((Counter(entry.dropped) for entry in entries), Counter[str]())
     kinds: dict[str, str] = reduce(merged_kinds, (entry.kinds for entry in filled))
     fields = TokenFields(kinds, tuple(n for n in kinds if n not in LABEL_FIELDS), as_given=True)
     if kinds.get("labels") == SAMPLE:  # the same rows and sizes, but other targets
@@ -127,13 +134,15 @@ def _dataset(
         shards=[Shard(shard_path(settings.cache, e.name), e.rows, e.first_file) for e in filled],
         files=files,
         fingerprint=fingerprint_of(content, sum(entry.rows for entry in filled), settings),
-        bad_records=bad,
+        losses={"bad_records": bad, **dropped},
         numbers=settings.columns,
         has_records=settings.keep_text or not filled[0].has_tokens,
         has_fields=bool(kinds),
         per_sample=fields.per_sample,
     )
     dataset = _of_tokens(index, fields, name) if filled[0].has_tokens else _of_records(index, name)
+    if all(entry.closing == filled[0].closing for entry in filled):
+        dataset = replace(dataset, closing=tuple(filled[0].closing))
     return dataset.corrected(*(Correction[each] for e in entries for each in e.corrections))
 
 

@@ -1,7 +1,7 @@
 """The shards that indexing writes, as stores."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ class Index:
     shards: Sequence[Shard]
     files: Sequence[object]  # for messages
     fingerprint: str
-    bad_records: int
+    losses: Mapping[str, int]  # bad records, and those that lost something
     numbers: Sequence[str]  # the fields that the shards hold as columns
     has_records: bool
     has_fields: bool  # beside the tokens and labels, for the batch
@@ -81,7 +81,7 @@ class RecordShards:
         return f"{name}, {names.UNITS[unit]} {place}" if unit else str(name)
 
     def losses(self) -> dict[str, int]:
-        return {"bad_records": self._index.bad_records} if self._index.bad_records else {}
+        return {name: count for name, count in self._index.losses.items() if count}
 
     def _find(self, rows: Ints) -> tuple[Ints, Ints]:
         rows = np.asarray(rows, np.int64)
@@ -112,7 +112,7 @@ class TokenShards(TokenStore):
 
     def __init__(self, index: Index) -> None:
         rows = [shard.rows for shard in index.shards]
-        super().__init__(rows, partial(_load_tokens, index.shards), index.fingerprint)
+        super().__init__(rows, partial(load_tokens, index.shards), index.fingerprint)
         self.records = RecordShards(index)
         self._index = index
 
@@ -186,7 +186,7 @@ def _open(shard: Shard) -> Any:
         ) from error
 
 
-def _load_tokens(shards: Sequence[Shard], number: int) -> TokenShard:
+def load_tokens(shards: Sequence[Shard], number: int) -> TokenShard:
     batch = _open(shards[number])
     has_labels = names.LABELS in batch.schema.names
     return TokenShard(

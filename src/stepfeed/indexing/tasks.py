@@ -60,21 +60,6 @@ def run_task(task: Task, settings: ReadSettings) -> Entry:
     return entry
 
 
-def examine(inputs: Sequence[Input], settings: ReadSettings, *, whole: bool) -> Findings:
-    """Return what indexing would find, tokenizing nothing. Unless `whole`, in the first records."""
-    findings = Findings()
-    for number, source in enumerate(inputs):
-        shape = None
-        for batch in filter(lambda batch: batch.places, _batches(source)):
-            shape, encoded = shape or shape_of(source.name, batch, settings), None
-            if shape.kind == "tokens":
-                encoded = encode_records(batch.records, shape, None, skips_empty=False)
-            findings.add(number, batch, shape, encoded)
-            if not whole:
-                break
-    return findings
-
-
 def shape_of(name: str, batch: Parsed, settings: ReadSettings) -> Shape:
     """Return a file's shape, from the first batch that has records."""
     first = batch.records[:RECORDS_THAT_DECIDE]
@@ -110,7 +95,7 @@ class _Shard:
 
     def add_input(self, number: int, source: Input) -> None:
         shape = source.shape
-        for batch in _batches(source):
+        for batch in batches_of(source):
             if batch.places:
                 shape = shape or shape_of(source.name, batch, self._settings)
                 self._add_batch(number, source.name, batch, shape)
@@ -133,6 +118,8 @@ class _Shard:
         if shape.kind != "record":
             tokenizer = _load_once(settings.tokenizer) if shape.kind != "tokens" else None
             encoded = encode_records(batch.records, shape, tokenizer, self._skips)
+            if tokenizer:
+                self.findings.add_tokenizer(tokenizer, shape)
             if encoded.bad:
                 batch, numbers = (
                     batch.without(encoded.bad),
@@ -156,7 +143,7 @@ class _Shard:
         self.bad += len(batch.bad)
 
 
-def _batches(source: Input) -> Iterator[Parsed]:
+def batches_of(source: Input) -> Iterator[Parsed]:
     for block in source.blocks():
         yield from block.read()
 

@@ -13,7 +13,8 @@ from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
 from stepfeed.indexing.building import build, split
 from stepfeed.indexing.catalog import Catalog, Entry, write_listing
-from stepfeed.indexing.tasks import Input, Task, examine
+from stepfeed.indexing.examining import examine
+from stepfeed.indexing.tasks import Input, Task
 from stepfeed.readers.blocks import Block, held_block, in_batches
 from stepfeed.readers.columnar import choose_columns, table_blocks
 from stepfeed.readers.fields import needed_columns
@@ -106,12 +107,12 @@ def _upgraded(
     """Return the shards of earlier rules if no later correction applies to their data."""
     if not entries or (version := min(entry.rules for entry in entries)) == RULES_VERSION:
         return entries
-    # Any skipped record may be good now. Other corrections show in a file's first records.
-    whole = catalog.writable and any(entry.bad for entry in entries)
-    findings = examine(inputs, settings, whole=whole)
+    findings = examine(entries, inputs, settings, thorough=catalog.writable)
     causes = causes_since(version, findings.corrections)
     if catalog.writable and not causes:
-        write_listing(settings.cache, key, entries := list(map(findings.noted_in, entries)))
+        first, *others = map(findings.noted_in, entries)
+        entries = [first, *(replace(entry, dropped={}) for entry in others)]  # counted once
+        write_listing(settings.cache, key, entries)
     elif causes:
         stays = "cannot be written, so it is used as it is: run `stepfeed index` where it can"
         logging.getLogger("stepfeed").warning(

@@ -116,7 +116,7 @@ def _restore(
     if record.get("bytes", marks.get("bytes")) != marks.get("bytes", record.get("bytes")):
         raise refusal("its files were edited")
     if record["data"] != marks["data"]:
-        edits = _differences(then, now, ("tokenizer",))
+        edits = _differences(then, now, ("tokenizer", "chat_template"))
         causes = causes_since(record.get("reading", 1), source.dataset.corrections)
         if causes and not edits:
             sampler, position = first.after_correction(record, position)
@@ -124,6 +124,9 @@ def _restore(
         else:
             other = "it has other data, or another field, sizes or tokenizer"
             raise refusal("; ".join(edits) or other)
+    # From version 3 on, a correction may change labels or tokens, and leave every size as it was.
+    elif causes := causes_since(max(record.get("reading", 1), 2), source.dataset.corrections):
+        warnings = [*warnings, f"keeps its place, but gives other samples, since {causes}"]
     for warning in warnings:
         logging.getLogger("stepfeed").warning(f"stepfeed: source {source.name!r} {warning}")
     return sampler, position
@@ -160,6 +163,8 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     described = {key: describe(value) for key, value in settings.items() if value is not None}
     if isinstance(recipe.tokenizer, str | PurePath):  # its name alone, since it may be moved
         described["tokenizer"] = PurePath(recipe.tokenizer).name
+    if recipe.chat_template is not None:
+        described["chat_template"] = recipe.chat_template.name
     return described
 
 

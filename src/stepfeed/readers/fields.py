@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from stepfeed._settings import ReadSettings
+from stepfeed._settings import LATER_FIELDS, ReadSettings
 from stepfeed.collate.tokens import LABEL_FIELDS
 from stepfeed.errors import BadRecordError
 
 MISSING: Any = object()
 LIST_FIELDS = ("input_ids", "messages", "tools", *LABEL_FIELDS)
+# ShareGPT's and Alpaca's columns, and those that may lie beside any chat.
+CHAT_FIELDS = (
+    *(name for names in LATER_FIELDS for name in names),
+    *("input", "history", "system", "chat_template_kwargs"),
+)
 
 
 def find_field(record: Any, name: str) -> Any:
@@ -73,6 +78,8 @@ def needed_columns(columns: Sequence[str], settings: ReadSettings) -> list[str]:
     lacks_one = not all(columns_for([name], columns) for name in others)
     if settings.keep_text or lacks_one or not columns_for(wanted, columns):
         return list(columns)
+    if settings.field != "text" or columns_for(["messages", "prompt"], columns):
+        others += CHAT_FIELDS
     return columns_for([*wanted, *LIST_FIELDS, *others], columns)
 
 

@@ -142,6 +142,8 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         is_local = tokenizer.startswith((".", "~")) or tokenizer.endswith(".json")
         if is_local or Path(anchor(tokenizer)).exists():
             settings["tokenizer"] = anchor(tokenizer)
+    if "chat_template" in settings:
+        settings["chat_template"] = anchor(settings["chat_template"])
     sources = settings.get("sources")
     for name, source in sources.items() if isinstance(sources, dict) else ():
         if not isinstance(source, dict):

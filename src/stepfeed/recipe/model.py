@@ -59,7 +59,8 @@ class Source(Settings):
     data: values.Data = Field(description="A path, a glob, a list of them, or a bigtable:// URL.")
     weight: values.ScheduledAmount = Field(default=1, description="Its share; 0 pauses it.")
     field: values.FieldName | None = Field(
-        default="text", description="The field to train on; null for whole records."
+        default="text",
+        description="The field to train on, or a format string; null for whole records.",
     )
     keep: values.Keep | None = Field(
         default=None, description="Other fields for the batch: a list, or each with its kind."
@@ -151,6 +152,9 @@ class Recipe(Settings):
     tokenizer: values.Tokenizer | None = Field(
         default=None, description="A hub name, a local file or folder, or 'bytes'."
     )
+    chat_template: Path | None = Field(
+        default=None, description="A Jinja file, in place of the tokenizer's chat template."
+    )
     blend: Blend = Field(default_factory=Blend, description="How the weights are honoured.")
     lr: values.ScheduledAmount | None = Field(default=None, description="The learning rate.")
     loss_per: Literal["token", "sample"] = Field(
@@ -176,6 +180,8 @@ class Recipe(Settings):
             raise KeyedError(("oversize",), f"{self.oversize} needs a max_length: give one")
         if self.oversize == "split" and self.max_length == 1:
             raise KeyedError(("max_length",), "must be at least 2 to split, as pieces overlap by 1")
+        if self.chat_template is not None and self.tokenizer is None:
+            raise KeyedError(("chat_template",), "needs a tokenizer: set one, or remove this")
         if all(source.weight == 0 for source in self.sources.values()):
             raise KeyedError(("sources",), "every weight is 0: raise at least one")
         self._check_lengths()

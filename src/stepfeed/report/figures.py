@@ -16,6 +16,7 @@ class SourceFigures:
     share: float
     samples: int
     tokens: int
+    trained: float | None  # the share of its tokens that are targets, if that is known
     epochs: float | None  # None under a window
     ends_at: int | None  # the step that has its last sample, if it ends
     skipped: int  # these three count rows over max_length, once each
@@ -74,6 +75,7 @@ def source_figures(replay: Replay, number: int) -> SourceFigures:
         share=measure / max(int(cursor.given[:, MEASURE].sum()), 1),
         samples=samples,
         tokens=tokens,
+        trained=None if source.trained is None else source.trained.tokens,
         epochs=totals.get("epochs"),
         ends_at=int(replay.last_steps[number]) if ended else None,
         skipped=losses.pop("skipped"),

@@ -2,21 +2,27 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from stepfeed._samples import SampleId
+from stepfeed._types import IGNORED
 from stepfeed.batching.layout import Layout
-from stepfeed.collate.tokens import ids_of, is_token_sample
-from stepfeed.errors import SettingError, suggest
+from stepfeed.collate.tokens import TokenRow, ids_of, is_token_sample
+from stepfeed.errors import DataError, SettingError, suggest
 from stepfeed.feed.reader import Reader
 from stepfeed.feed.step_builder import lay_out
 from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.order import Order, replay_bar
 from stepfeed.order.run_length import learning_rate, rate_at
 from stepfeed.order.samplers.base import NotReadyError
+from stepfeed.sources.source import OpenSource
 from stepfeed.tokenization.tokenizer import load_tokenizer
+
+MARKS = "«»"  # around the text that is trained on
 
 
 def describe_step(
@@ -32,7 +38,7 @@ def describe_step(
             "size": sample.stop - sample.start,
             "origin": order.sources[source].dataset.origin(sample.row),
         }
-        | {"text": decode(example)}
+        | decode(example, _token_row(order.sources[source], example, sample))
         for sample, source, example in zip(
             step_range.samples, step_range.samples.sources, examples, strict=True
         )
@@ -115,6 +121,14 @@ def _without_waiting(index: int) -> Iterator[None]:
         ) from None
 
 
+def _token_row(source: OpenSource, example: Any, sample: SampleId) -> TokenRow | None:
+    with suppress(DataError):  # it is for the user's own collate
+        row = source.contents.collatable(example, sample.row, sample.stop - sample.start)
+        if isinstance(row, TokenRow):
+            return row
+    return None
+
+
 class _Decoder:
     """Turns a sample into text: by the tokenizer, or else as a summary."""
 
@@ -122,7 +136,23 @@ class _Decoder:
         spec, cache = order.recipe.tokenizer, order.sources[0].settings.cache
         self._tokenizer = None if spec is None else load_tokenizer(spec, cache)
 
-    def __call__(self, sample: Any) -> str:
+    def __call__(self, sample: Any, row: TokenRow | None) -> dict[str, Any]:
+        """Return its text and, if only some tokens have labels, where in the text those lie."""
+        text = self._text(sample)
+        if row is None or row.labels is None:
+            return {"text": text}
+        is_target = np.concatenate([[False], row.labels[1:] != IGNORED, [False]])
+        token_edges = np.flatnonzero(np.diff(is_target)) + 1
+        # Decoded from the start, since a character or a space may depend on the tokens before.
+        edges = [len(self._text(row.ids[:edge])) for edge in token_edges]
+        if self._tokenizer is None:
+            edges[::2] = [edge + 1 for edge in edges[::2]]  # past the space between two ids
+        parts = [text[start:stop] for start, stop in pairwise([0, *edges, None])]
+        parts[1::2] = [part.join(MARKS) for part in parts[1::2]]
+        spans = [list(span) for span in zip(edges[::2], edges[1::2], strict=True)]
+        return {"text": text, "marked": "".join(parts), "trained": spans, "targets": row.targets}
+
+    def _text(self, sample: Any) -> str:
         if is_token_sample(sample):
             ids = np.asarray(ids_of(sample)).tolist()
             return (

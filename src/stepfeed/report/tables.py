@@ -16,6 +16,10 @@ def losses_text(counts: dict[str, int]) -> str:
     return ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in counts.items() if n)
 
 
+def share_text(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
 def source_grid(run: RunFigures) -> Grid:
     rows = [{"source": name} | _source_cells(source) for name, source in run.sources.items()]
     header = [key for key in rows[0] if any(row[key] for row in rows)]
@@ -30,6 +34,7 @@ def _source_cells(source: SourceFigures) -> dict[str, str]:
         "target": f"{source.target_share:.1%}",
         "share": f"{source.share:.1%}",
         "tokens": f"{source.tokens:,}",
+        "trained": share_text(source.trained),
         "samples": f"{source.samples:,}",
         "epochs": "" if source.epochs is None else f"{source.epochs:,.2f}",
         "ends at": "" if source.ends_at is None else f"{source.ends_at:,}",

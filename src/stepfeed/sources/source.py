@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import Executor
+from functools import cached_property
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
 from stepfeed.recipe.model import Recipe
+from stepfeed.sources.closing import closed_when_cut
 from stepfeed.sources.contents import Contents
 from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
+from stepfeed.sources.trained import Trained, count_trained, few_targets
 from stepfeed.sources.views import VIEWS
 from stepfeed.stores.protocol import Column
+from stepfeed.tokenization.warnings import CAUSES
 
 _READ_AS_GIVEN = ("field", "sizes", "format", "split", "dtype", "eos", "document", "bad_records")
 # What each policy is called once it has been applied.
@@ -42,10 +46,14 @@ class OpenSource:
         self.pieces: Pieces | None = None
         self.extent = 0
         self.warnings: list[str] = []
+        self._has_checked_cuts = False
         if spec.window is None or not dataset.grows:
             self.extent = dataset.episode_count()
             self.pieces = self.first_episodes(self.extent)
             self._check_pieces(self.pieces)
+            if dataset.closing and self.losses(self.pieces)["truncated"]:
+                self.dataset = closed_when_cut(dataset)
+            self._check_targets(self.pieces)
         self._last_window: tuple[int, int, Pieces] | None = None
 
     @property
@@ -54,6 +62,10 @@ class OpenSource:
         if self.pieces is None or self.pieces.survey is None:
             return self.policy.max_length
         return min(self.pieces.survey.longest, self.policy.max_length or 2**63)
+
+    @cached_property
+    def trained(self) -> Trained | None:
+        return count_trained(self.dataset, self.contents, self.pieces)
 
     def numbers(self, how: How) -> Column:
         """Return a number for each row, from a field or a function of its sample."""
@@ -95,19 +107,18 @@ class OpenSource:
         survey, limit = self.pieces and self.pieces.survey, self.policy.limit
         if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
             return
-        if self.warnings or self.splits_well(row := survey.longest_row):
+        if self._has_checked_cuts or self.splits_well(row := survey.longest_row):
             return
         if self.dataset.fields is None:
             self.contents.piece(
                 self.dataset.read(np.array([row]))[0], row, survey.longest, 0, limit
             )
         if self.policy.oversize == "split":
-            self.warnings.append(
-                f"source {self.name!r} is split, but is not plain text: each piece of a record "
-                "keeps its whole label, and an answer may lose its question. Raise max_length, or "
-                "set oversize to skip"
+            self._has_checked_cuts = True
+            self._warn(
+                "is split, but is not plain text: each piece of a record keeps its whole label, "
+                "and an answer may lose its question. Raise max_length, or set oversize to skip"
             )
-            logging.getLogger("stepfeed").warning(f"stepfeed: {self.warnings[-1]}")
 
     def too_long(self, row: int, size: int, setting: str, limit: int) -> DataError:
         """Return the error for a sample that is over a limit."""
@@ -127,6 +138,21 @@ class OpenSource:
             worst = int((stops - starts).argmax())
             if (size := int(stops[worst] - starts[worst])) > limit:
                 raise self.too_long(int(rows[worst]), size, setting, limit)
+
+    def _warn(self, warning: str) -> None:
+        self.warnings.append(f"source {self.name!r} {warning}")
+        logging.getLogger("stepfeed").warning(f"stepfeed: {self.warnings[-1]}")
+
+    def _check_targets(self, pieces: Pieces) -> None:
+        dataset = self.dataset
+        for cause, count in dataset.losses().items():
+            if cause in CAUSES:
+                self._warn(f"has {count:,} of {len(dataset):,} records that {CAUSES[cause]}")
+        is_countable = dataset.fields and (dataset.count_targets or dataset.row_targets is not None)
+        # Plain text has no labels to check, and a large corpus must start at once.
+        if is_countable and pieces.survey and not self.splits_well(pieces.survey.longest_row):
+            for warning in few_targets(self.trained, self.policy.oversize) if self.trained else ():
+                self._warn(warning)
 
     def _check_pieces(self, pieces: Pieces) -> None:
         survey, max_length = pieces.survey, self.policy.max_length
@@ -183,6 +209,7 @@ def _read_settings(
         source=name,
         cache=(recipe.cache or default_cache()).expanduser().absolute(),
         tokenizer=recipe.tokenizer,
+        chat_template=recipe.chat_template,
         is_field_given="field" in spec.model_fields_set,
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),

@@ -43,6 +43,7 @@ class Dataset:
     # What its samples are, if that is known before a step needs one.
     head: Sequence[Any] | None = None  # the first samples
     fields: TokenFields | None = None
+    closing: tuple[int, ...] = ()  # the tokens with which the tokenizer ended every row
 
     # A fingerprint may rest on a part of the data only.
     is_cacheable: bool = True  # whether it and `version` stand for all of the data

@@ -14,11 +14,13 @@ from typing import Any
 from jinja2 import Template, nodes
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from stepfeed import _limits as limits
 from stepfeed.errors import SettingError
 
+_OF_A_DICT = frozenset(dir(dict))
 _CALL = 5  # a call takes as long as this many turns of a loop
 _ITEM = 8  # an item of a list takes the room of this many characters
 _BIT = 256  # and a bit of a number, since arithmetic on long ones is slow
@@ -66,6 +68,16 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return template.render(**variables)
 
         return render
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _OF_A_DICT and attribute in obj:
+            return obj[attribute]  # as Jinja finds it, without first raising an error
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, LoopContext, Namespace):  # Jinja's slow checks are for other types
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
 
     def concat(self, parts: Iterable[str]) -> str:
         parts = list(parts)

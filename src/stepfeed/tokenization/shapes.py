@@ -7,13 +7,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
+from stepfeed._settings import (
+    ALPACA,
+    BUILT_IN_MEASURES,
+    LATER_FIELDS,
+    ReadSettings,
+    is_format_string,
+)
 from stepfeed.collate.fields import SAMPLE, TokenFields, is_absent
 from stepfeed.collate.tokens import LABEL_FIELDS, length_of
 from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.readers.fields import MISSING, find_field, has_fields, lacks
+from stepfeed.tokenization.format_strings import filled_in
+from stepfeed.tokenization.texts import is_chat_in_json
 
-Kind = Literal["text", "tokens", "chat", "pair", "record"]
+Kind = Literal["text", "tokens", "chat", "pair", "alpaca", "record"]
 
 RECORDS_THAT_DECIDE = 256
 _KINDS_BY_NAME: dict[str, Kind] = {"input_ids": "tokens", "messages": "chat"}
@@ -27,6 +35,10 @@ class Shape:
     names: tuple[str, ...] = ()
     fields: TokenFields = field(default_factory=TokenFields)
     rivals: tuple[str, ...] = ()  # other usual fields that it won over
+
+    @property
+    def has_answers(self) -> bool:
+        return self.kind in ("chat", "pair", "alpaca")
 
 
 def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
@@ -44,11 +56,23 @@ def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
 
 def possible_shapes(records: Sequence[Any], settings: ReadSettings) -> list[Shape]:
     """Return the shapes that some records could have, best first."""
+    if any(map(is_format_string, specs := settings.named_fields)):
+        is_known = all(
+            any(has_fields(record, [name]) for record in records)
+            for name in settings.wanted_fields[0]
+        )
+        return [Shape("text" if len(specs) == 1 else "pair", specs)] if is_known else []
     found = [(names, _values(records, names)) for names in (*settings.wanted_fields, ())]
     found.sort(key=lambda each: all(map(is_absent, each[1])))  # a table fills a gap with nulls
     shapes = [Shape(_kind_of(names, values), names) for names, values in found if values]
     if settings.tokenizer is None:  # tokens beside their text need no tokenizer
         shapes.sort(key=lambda shape: shape.kind != "tokens")
+    elif settings.field == "text" and not shapes:
+        for names in LATER_FIELDS:
+            if (values := _values(records, names)) and names == ALPACA:
+                shapes.append(Shape("alpaca", names))
+            elif _kind_of(names, values) == "chat":
+                shapes.append(Shape("chat", names))
     return shapes
 
 
@@ -71,7 +95,7 @@ def values_of(record: Any, names: Sequence[str]) -> list[Any]:
         return [record]
     if not isinstance(record, dict | Mapping):
         raise BadRecordError(f"the record is {record!r:.60}, not an object with fields")
-    values = [find_field(record, name) for name in names]
+    values = [filled_in(n, record) if is_format_string(n) else find_field(record, n) for n in names]
     for name, value in zip(names, values, strict=True):
         if value is MISSING:
             raise BadRecordError(lacks(repr(name), record))
@@ -132,7 +156,9 @@ def _kind_of(names: tuple[str, ...], values: Sequence[Any]) -> Kind:
     votes: dict[Kind, int] = {"text": 0, "tokens": 0, "chat": 0}
     for value in values:
         if isinstance(value, str):
-            votes["text"] += 1
+            is_chat = names not in ((), ("text",)) and value[:1] == "[" and is_chat_in_json(value)
+            votes["chat" if is_chat else "text"] += 1
         elif length_of(value):
-            votes["chat" if isinstance(value[0], Mapping) else "tokens"] += 1
+            is_chat = isinstance(first := value[0], Mapping) or str(first).startswith("{")
+            votes["chat" if is_chat else "tokens"] += 1
     return max(votes, key=votes.__getitem__)

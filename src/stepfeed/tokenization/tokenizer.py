@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from stepfeed._digest import digest
 from stepfeed.errors import SettingError
 from stepfeed.storage.drafts import write_whole
+from stepfeed.tokenization.vocabulary import Spellings, content_of, missing_tokens
 
 _FILES = (
     "tokenizer.json",
@@ -25,6 +26,7 @@ _FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "config.json",
+    "additional_chat_templates/*.jinja",
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)")
 _SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -47,6 +49,24 @@ class Tokenizer(Protocol):
     @property
     def special_tokens(self) -> Mapping[str, str]: ...
 
+    @property
+    def named_templates(self) -> Mapping[str, str]:
+        """The chat templates besides the default, such as "tool_use"."""
+
+    @property
+    def template_tokens(self) -> Mapping[str, str]:
+        """The special tokens, with those under a model's own names, such as "eot_token"."""
+
+    @property
+    def late_tokens(self) -> Sequence[str]:
+        """The added tokens that only its settings declare."""
+
+    @property
+    def variant(self) -> str:
+        """Names the three above. States hold `fingerprint`, so that cannot take them in."""
+
+    def spellings(self, ids: NDArray[Any]) -> list[bytes]: ...
+
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
         """Return each text's ids; if `framed`, with what the model adds, such as a start token."""
 
@@ -65,14 +85,18 @@ class ByteTokenizer:
     vocab_size = 257
     chat_template = None
     special_tokens: Mapping[str, str] = {}
+    named_templates = template_tokens = special_tokens
+    late_tokens = ()
+    variant = ""
+
+    def spellings(self, ids: NDArray[Any]) -> list[bytes]:
+        return [bytes([token]) if token < 256 else b"<|endoftext|>" for token in ids.tolist()]
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def decode(self, ids: ArrayLike) -> str:
-        tokens = np.asarray(ids).tolist()
-        pieces = (bytes([token]) if token < 256 else b"<|endoftext|>" for token in tokens)
-        return b"".join(pieces).decode(errors="replace")
+        return b"".join(self.spellings(np.asarray(ids))).decode(errors="replace")
 
 
 class HuggingFaceTokenizer:
@@ -82,18 +106,28 @@ class HuggingFaceTokenizer:
         self.name = name
         self.definition = definition
         self.special_tokens = {
-            f"{role}_token": token["content"] if isinstance(token, dict) else token
+            f"{role}_token": content_of(token)
             for role in _SPECIAL_ROLES
             if (token := config.get(f"{role}_token"))
         }
-        self.chat_template = _default_template(config.get("chat_template"))
+        self.named_templates = _templates(config.get("chat_template"))
+        self.chat_template = self.named_templates.pop("default", None)
+        self.template_tokens = _own_tokens(config) | self.special_tokens
+        self._declared = dict(config.get("added_tokens_decoder") or {})
         end_id = None if "eos_token" in self.special_tokens else config.get("eos_token_id")
         self._end_id = end_id[0] if isinstance(end_id, list) else end_id
-        self.config = self.special_tokens | {
+        basics = self.special_tokens | {
             "chat_template": self.chat_template,
             "eos_token_id": self._end_id,
         }
-        self.fingerprint = digest(hashlib.sha256(definition).hexdigest(), self.config)
+        self.fingerprint = digest(hashlib.sha256(definition).hexdigest(), basics)
+        self.variant = digest(self.named_templates, self.template_tokens, self._declared)
+        self.config = self.special_tokens | {
+            "extra_special_tokens": self.template_tokens,
+            "chat_template": self.named_templates | {"default": self.chat_template},
+            "eos_token_id": self._end_id,
+            "added_tokens_decoder": self._declared,
+        }
 
     @cached_property
     def end_of_text(self) -> int:
@@ -128,18 +162,61 @@ class HuggingFaceTokenizer:
     def decode(self, ids: ArrayLike) -> str:
         return str(self._backend.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
-    @cached_property
+    def spellings(self, ids: NDArray[Any]) -> list[bytes]:
+        return list(map(self._loaded.spellings.__getitem__, ids.tolist()))
+
+    @property
+    def late_tokens(self) -> Sequence[str]:
+        return self._loaded.late_tokens
+
+    @property
     def _backend(self) -> Any:
+        return self._loaded.backend
+
+    @cached_property
+    def _loaded(self) -> "_Loaded":
         import tokenizers
 
         try:
-            backend = tokenizers.Tokenizer.from_str(_without_cuts(self.definition))
-            return backend.compile() if hasattr(backend, "compile") else backend
+            definition = _without_cuts(self.definition)
+            if late := missing_tokens(definition, self._declared, self.template_tokens.values()):
+                added = [*(definition.get("added_tokens") or ()), *late]
+                definition["added_tokens"] = sorted(added, key=lambda token: token["id"])
+            backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            backend = backend.compile() if hasattr(backend, "compile") else backend
+            is_byte_level = "ByteLevel" in str(definition.get("pre_tokenizer"))
+            spellings = Spellings(backend, is_byte_level)
+            return _Loaded(backend, spellings, [token["content"] for token in late])
         except Exception as error:  # the library raises nothing narrower
             raise SettingError(
                 f"tokenizer {self.name!r} is not a valid tokenizer.json ({error}): save or "
                 "download it again"
             ) from error
+
+
+class _Loaded(NamedTuple):
+    backend: Any
+    spellings: Spellings
+    late_tokens: list[str]
+
+
+def with_template(tokenizer: Tokenizer, file: Path) -> Tokenizer:
+    """Return the tokenizer with the chat template in a file, in place of all its own."""
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise SettingError(
+            '`chat_template` needs a model\'s tokenizer, not "bytes": set `tokenizer`'
+        )
+    try:
+        template = file.expanduser().read_bytes().decode("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SettingError(
+            f"chat_template {str(file)!r:.200} cannot be read ({type(error).__name__}): give the "
+            "path of a Jinja file in UTF-8"
+        ) from error
+    if not template.strip():
+        raise SettingError(f"chat_template {str(file)!r} is empty: put a Jinja template in it")
+    config = tokenizer.config | {"chat_template": template}
+    return HuggingFaceTokenizer(tokenizer.name, tokenizer.definition, config)
 
 
 def load_tokenizer(spec: Any, cache: Path | None = None) -> Tokenizer:
@@ -172,7 +249,7 @@ def share_tokenizer(tokenizer: Tokenizer, cache: Path) -> str:
     """Return a name by which other processes can load the tokenizer, with no network."""
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         return "bytes"
-    folder = cache / "tokenizers" / tokenizer.fingerprint
+    folder = cache / "tokenizers" / digest(tokenizer.fingerprint, tokenizer.variant)
     write_whole(folder / "tokenizer.json", tokenizer.definition)
     write_whole(folder / "tokenizer_config.json", json.dumps(tokenizer.config).encode())
     return str(folder)
@@ -188,7 +265,7 @@ def _from_object(loaded: Any) -> HuggingFaceTokenizer:
     config = dict(getattr(loaded, "special_tokens_map", {}))
     config["chat_template"] = getattr(loaded, "chat_template", None)
     name = getattr(loaded, "name_or_path", None) or type(loaded).__name__
-    return HuggingFaceTokenizer(name, _without_cuts(backend.to_str()).encode(), config)
+    return HuggingFaceTokenizer(name, json.dumps(_without_cuts(backend.to_str())).encode(), config)
 
 
 def _from_files(name: str, definition: Path) -> HuggingFaceTokenizer:
@@ -200,10 +277,13 @@ def _from_files(name: str, definition: Path) -> HuggingFaceTokenizer:
         config = {"eos_token_id": beside("config.json", json.loads, {}).get("eos_token_id")}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
             config |= {key: value for key, value in beside(file, json.loads, {}).items() if value}
+        templates = _templates(config.get("chat_template"))
         if template := beside("chat_template.jinja", bytes.decode, None):
-            config["chat_template"] = template
+            templates["default"] = template
+        others = sorted(definition.parent.glob(_FILES[-1]))
+        config["chat_template"] = templates | {f.stem: f.read_bytes().decode() for f in others}
         return HuggingFaceTokenizer(name, definition.read_bytes(), config)
-    except (OSError, ValueError, AttributeError, KeyError) as error:
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
         raise SettingError(
             f"tokenizer {name!r} cannot be read ({error}): it needs a tokenizer.json, as "
             "save_pretrained writes"
@@ -228,20 +308,28 @@ def _keep_copy(download: Path, folder: Path) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (copy := Path(scratch, "copy")).mkdir()
-            for file in _FILES:
-                if (download / file).exists():
-                    shutil.copyfile(download / file, copy / file)
+            for file in (file for pattern in _FILES for file in download.glob(pattern)):
+                (target := copy / file.relative_to(download)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, target)
             copy.rename(folder)
     return folder if (folder / "tokenizer.json").exists() else download
 
 
-def _without_cuts(definition: bytes | str) -> str:
+def _without_cuts(definition: bytes | str) -> dict[str, Any]:
     """Clear the truncation and padding that a file may ask for: lengths are the recipe's job."""
-    return json.dumps(json.loads(definition) | {"truncation": None, "padding": None})
+    return dict(json.loads(definition) | {"truncation": None, "padding": None})
 
 
-def _default_template(templates: Any) -> str | None:
+def _templates(templates: Any) -> dict[str, str]:
+    """Return the chat templates by name, from any of the three ways to write them."""
     if isinstance(templates, list):
         templates = {entry["name"]: entry["template"] for entry in templates}
-    template = templates.get("default") if isinstance(templates, dict) else templates
-    return str(template) if template else None
+    named = templates if isinstance(templates, dict) else {"default": templates}
+    return {name: str(template) for name, template in named.items() if template}
+
+
+def _own_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {name: token for name, token in config.items() if name.endswith("_token")}
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        tokens |= config[key] if isinstance(config.get(key), dict) else {}
+    return {n: content_of(t) for n, t in tokens.items() if t and isinstance(t, str | dict)}

@@ -1,0 +1,1 @@
+"""Conversations -> tokens, with the loss on what the assistant generates."""

@@ -1,0 +1,79 @@
+"""Records of chats -> tokens, with labels on the answers alone."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stepfeed.errors import BadRecordError, SettingError
+from stepfeed.tokenization.chats.answers import check_losses, find_answers
+from stepfeed.tokenization.chats.changes import Changes
+from stepfeed.tokenization.chats.dialect import dialect_of
+from stepfeed.tokenization.chats.messages import Chat, message_list, read_chat
+from stepfeed.tokenization.chats.template import Template
+from stepfeed.tokenization.chats.tracing import Span, trace
+from stepfeed.tokenization.texts import checked_text, is_chat_in_json
+from stepfeed.tokenization.tokenizer import Tokenizer
+
+
+class Rendered(NamedTuple):
+    text: str
+    trained: list[Span]
+
+
+class ChatRenderer:
+    """Renders one batch of chats, and counts what they lose on the way."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.dropped: Counter[str] = Counter()
+        self.changes = Changes(tokenizer)
+        self._tokenizer = tokenizer
+
+    def render(self, values: list[Any], record: Any) -> Rendered:
+        """`values` is a chat alone, or a prompt and its completion."""
+        if self._tokenizer.chat_template is None and not self._tokenizer.named_templates:
+            raise SettingError(
+                "the data holds chat messages, but the tokenizer has no chat template: use the "
+                "tokenizer of an instruction-tuned model, or set `chat_template` to a file"
+            )
+        try:
+            chat = read_chat(*_context_and_rest(values), record)
+            source = self._source(chat)
+            variables = {**self._tokenizer.template_tokens, **chat.arguments}
+            dialect = dialect_of(source, variables, bool(chat.tools))
+            dialect.adapt(chat)
+            traced = trace(Template(source, variables | {"tools": chat.tools}), chat.messages)
+            check_losses(chat, traced)
+            answers = find_answers(chat, traced, dialect)
+            if not (spans := [span for number, span in answers if chat.trained[number]]):
+                raise BadRecordError("the chat template leaves out all of its answers")
+            checked_text(traced.text, ())
+        except RecursionError:
+            raise BadRecordError("the chat is nested too deeply") from None
+        except BadRecordError:
+            self.changes.compare_bad(values, record)
+            raise
+        self.changes.compare(values, record, chat, traced, answers)
+        self.dropped.update(chat.dropped)
+        return Rendered(traced.text, spans)
+
+    def _source(self, chat: Chat) -> str:
+        named = self._tokenizer.named_templates
+        source = (chat.tools and named.get("tool_use")) or self._tokenizer.chat_template
+        if not source:
+            raise SettingError(
+                f"the tokenizer has the chat templates {sorted(named)}, but no default: set "
+                "`chat_template` to a file that holds the one to use"
+            )
+        return source
+
+
+def _context_and_rest(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    if len(values) == 1:
+        return [], message_list(values[0])
+    prompt, completion = (
+        [{"role": role, "content": value}]
+        if isinstance(value, str) and not is_chat_in_json(value)
+        else message_list(value)
+        for role, value in zip(("user", "assistant"), values, strict=True)
+    )
+    return prompt, completion

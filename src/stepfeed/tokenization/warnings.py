@@ -1,0 +1,25 @@
+"""What a record may lose without being bad. Each is counted, and named at every start."""
+
+CAUSES = {
+    "unrendered_reasoning": (
+        "have reasoning that the chat template leaves out, so it is not trained on: set "
+        "`chat_template` to one that keeps it, or give each answer a record of its own"
+    ),
+    "unrendered_text": (
+        "have a message of whose text the chat template leaves some out, as beside a tool call: "
+        "set `chat_template` to one that keeps it"
+    ),
+    "unrendered_tools": (
+        "have `tools` that the chat template leaves out: set `chat_template` to one that shows "
+        "them, or describe them in the system prompt"
+    ),
+    "empty_answers": "have an empty answer, which teaches only to stop: give it text or weight 0",
+    "fractional_weights": "have a message whose weight is neither 0 nor 1: it counts as 1",
+    "second_system_prompts": (
+        "have a `system` field and another system message: the field is left out, so merge the two"
+    ),
+    "unused_inputs": (
+        "have an `input` that `field` leaves out: remove `field` to read them as Alpaca, or name "
+        "it in a format string, such as '{instruction} {input}'"
+    ),
+}
