@@ -46,7 +46,9 @@ $(BIN)/python:
 	touch $@
 
 # transformers needs an old tokenizers, so the new one gets a folder of its own.
+# Of TRL, the tests only read the chat templates.
 .venv/for-test: $(PINNED) requirements/test.txt | $(BIN)/python
 	$(INSTALL) --editable '.[transformers,lightning,bigtable,dask]' --requirement requirements/test.txt
 	$(PIP) --upgrade --no-deps --target .venv/tokenizers-new tokenizers==1.0.0
+	$(PIP) --upgrade --no-deps --target .venv/trl trl==1.20.0
 	touch $@
