@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -44,6 +45,9 @@ def clocks():
 
 def by_stepfeed(data, template, cache):
     import stepfeed as sf
+
+    for module in ("sources.source", "indexing.index", "readers.json", "tokenization.answered"):
+        import_module(f"stepfeed.{module}")  # it would wait until they are needed
 
     keys = {"tokenizer": TOKENIZER, "chat_template": template, "cache": cache}
     recipe, start = sf.Recipe(sources={"s": data}, samples_per_step=64, **keys), clocks()
