@@ -8,7 +8,7 @@ import tokenizers
 
 import stepfeed as sf
 from stepfeed._digest import digest
-from stepfeed.sources.source import OpenSource
+from stepfeed.sources.source import open_sources
 from stepfeed.tokenization.tokenizer import load_tokenizer
 
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -56,7 +56,7 @@ def recipe_of(data, tokenizer, recipe=None, **source):
 
 
 def opened(data, tokenizer, recipe=None, **source):
-    return OpenSource(recipe_of(data, tokenizer, recipe, **source), "s")
+    return open_sources(recipe_of(data, tokenizer, recipe, **source))[0]
 
 
 def marked(source):

@@ -222,7 +222,7 @@ def test_named_templates():
 
 def test_the_recipes_own_template(tmp_path):
     from stepfeed import Recipe
-    from stepfeed.sources.source import OpenSource
+    from stepfeed.sources.source import open_sources
 
     (tmp_path / "run").mkdir()
     (path := tmp_path / "run/recipe.yaml").write_text(
@@ -230,7 +230,7 @@ def test_the_recipes_own_template(tmp_path):
         "chat_template: own.jinja, samples_per_step: 1}"
     )
     with pytest.raises(SettingError, match=r"own\.jinja' cannot be read"):
-        OpenSource(Recipe.load(path), "s")
+        open_sources(Recipe.load(path))[0]
     for start in "12":
         (tmp_path / "run/own.jinja").write_text(start + SIMPLE)
-        assert marked(OpenSource(Recipe.load(path), "s")) == [start + HELLO]
+        assert marked(open_sources(Recipe.load(path))[0]) == [start + HELLO]

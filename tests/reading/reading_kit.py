@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import stepfeed as sf
-from stepfeed.sources.source import OpenSource
+from stepfeed.sources.source import open_sources
 
 STORED = Path(__file__).parents[1] / "stored"
 MEGATRON_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
@@ -18,7 +18,7 @@ def source_of(data, executor=None, tokenizer=None, **keys):
     recipe = sf.Recipe(
         sources={"s": sf.Source(data, **keys)}, tokenizer=tokenizer, samples_per_step=1
     )
-    return OpenSource(recipe, "s", executor)
+    return open_sources(recipe, executor)[0]
 
 
 def store_of(data, **keys):

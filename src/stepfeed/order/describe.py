@@ -1,7 +1,7 @@
 """Settings as a state records them, to tell later whether they were edited."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stepfeed._digest import digest
@@ -20,3 +20,11 @@ def describe(value: Any) -> Any:
     if isinstance(value, float) and (value.is_integer() or value == math.inf):
         return int(value) if value < 2**53 else str(value)
     return value
+
+
+def differences(then: dict[str, Any], now: dict[str, Any], keys: Iterable[str]) -> list[str]:
+    return [
+        f"{key} changed from {then.get(key)} to {now.get(key)}"
+        for key in dict.fromkeys(keys)
+        if then.get(key) != now.get(key)
+    ]

@@ -10,6 +10,8 @@ from pydantic import BeforeValidator, Field, StrictBool
 from stepfeed.errors import KeyedError
 from stepfeed.recipe import values
 from stepfeed.recipe.base import Settings
+from stepfeed.recipe.cutting import check_cutting
+from stepfeed.recipe.fields import FieldName
 
 
 class Window(Settings):
@@ -58,7 +60,7 @@ class Source(Settings):
 
     data: values.Data = Field(description="A path, a glob, a list of them, or a bigtable:// URL.")
     weight: values.ScheduledAmount = Field(default=1, description="Its share; 0 pauses it.")
-    field: values.FieldName | None = Field(
+    field: FieldName | None = Field(
         default="text",
         description="The field to train on, or a format string; null for whole records.",
     )
@@ -79,6 +81,16 @@ class Source(Settings):
     )
     sizes: values.Sizes | None = Field(
         default=None, description="The size of each sample that is not tokens."
+    )
+    where: values.Name | None = Field(
+        default=None, description="Keep the rows for which this holds.", examples=["score >= 3"]
+    )
+    holdout: values.Fraction | None = Field(default=None, description="In place of the recipe's.")
+    exclude: values.Rows = Field(default=(), description="Rows to pass over when their turn comes.")
+    max_length: values.Count | None = Field(default=None, description="In place of the recipe's.")
+    oversize: values.Oversize | None = Field(default=None, description="In place of the recipe's.")
+    separate_documents: StrictBool | None = Field(
+        default=None, description="In place of the recipe's."
     )
     epochs: values.Positive | None = Field(
         default=None, description="Passes over the data: endless if the recipe has steps, else 1."
@@ -146,8 +158,15 @@ class Recipe(Settings):
     seed: values.Whole = Field(default=0, description="Keys every shuffle and draw.")
     shuffle: StrictBool = Field(default=True, description="Give each epoch an order of its own.")
     max_length: values.Count | None = Field(default=None, description="The longest sample.")
-    oversize: Literal["error", "split", "truncate", "skip"] = Field(
+    oversize: values.Oversize = Field(
         default="error", description="What becomes of a sample over max_length."
+    )
+    separate_documents: StrictBool = Field(
+        default=False, description="Under concat, keep documents from seeing each other."
+    )
+    holdout: values.Fraction = Field(default=0, description="The share of rows never trained on.")
+    part: Literal["train", "held_out"] = Field(
+        default="train", description="Which side of `holdout` the run takes."
     )
     tokenizer: values.Tokenizer | None = Field(
         default=None, description="A hub name, a local file or folder, or 'bytes'."
@@ -169,6 +188,12 @@ class Recipe(Settings):
 
         return load(cls, Path(path))
 
+    def held_out(self) -> Self:
+        """Return a recipe of one pass over the rows that `holdout` keeps out of training."""
+        from stepfeed.recipe.held_out import held_out
+
+        return held_out(self)
+
     def _check(self) -> None:
         if not self.sources:
             raise KeyedError(("sources",), "is empty: add a source")
@@ -176,10 +201,7 @@ class Recipe(Settings):
             raise KeyedError(("tokens_per_step",), "is missing: give it, or samples_per_step")
         if self.tokens_per_step is not None and self.samples_per_step is not None:
             raise KeyedError(("samples_per_step",), "give it or tokens_per_step, not both")
-        if self.oversize != "error" and self.max_length is None:
-            raise KeyedError(("oversize",), f"{self.oversize} needs a max_length: give one")
-        if self.oversize == "split" and self.max_length == 1:
-            raise KeyedError(("max_length",), "must be at least 2 to split, as pieces overlap by 1")
+        check_cutting(self)
         if self.chat_template is not None and self.tokenizer is None:
             raise KeyedError(("chat_template",), "needs a tokenizer: set one, or remove this")
         if all(source.weight == 0 for source in self.sources.values()):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from numbers import Integral, Real
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
@@ -87,21 +87,6 @@ def _data(value: Any) -> Any:
     )
 
 
-def _field(value: Any) -> Any:
-    if isinstance(value, str) and value:
-        return value
-    parts = {"prompt", "completion"}
-    if (
-        isinstance(value, Mapping)
-        and set(value) == parts
-        and all(isinstance(value[p], str) for p in parts)
-    ):
-        return dict(value)
-    raise ValueError(
-        f"must be a field's name, or {{prompt: NAME, completion: NAME}}, not {reprlib.repr(value)}"
-    )
-
-
 def _keep(value: Any) -> Any:
     if isinstance(value, Mapping):
         for name, kind in value.items():
@@ -119,6 +104,15 @@ def _keep(value: Any) -> Any:
     if "input_ids" in names:
         raise ValueError("names input_ids, which a batch always has: remove it")
     return dict(value) if isinstance(value, Mapping) else tuple(names)
+
+
+def _rows(value: Any) -> Any:
+    rows = np.asarray(sorted(value) if isinstance(value, set | frozenset) else value)
+    if rows.ndim > 1 or (rows.size and (rows.dtype.kind not in "iu" or rows.min() < 0)):
+        raise ValueError(
+            f"must be a list of row numbers, as `stepfeed show` gives, not {reprlib.repr(value)}"
+        )
+    return tuple(np.unique(rows).tolist())
 
 
 def _token_type(value: Any) -> Any:
@@ -154,18 +148,12 @@ def _tokenizer(value: Any) -> Any:
     )
 
 
-def _checked(check: Callable[[Any], Any], *schemas: dict[str, Any]) -> tuple[Any, Any]:
+def checked(check: Callable[[Any], Any], *schemas: dict[str, Any]) -> tuple[Any, Any]:
     return PlainValidator(check), WithJsonSchema({"anyOf": list(schemas)})
 
 
-_TEXT = {"type": "string"}
+TEXT = {"type": "string"}
 _SCHEDULE = {"x-schedule": True}  # `recipe.schema` puts the schedules here
-_PROMPTED = {
-    "type": "object",
-    "properties": {"prompt": _TEXT, "completion": _TEXT},
-    "required": ["prompt", "completion"],
-    "additionalProperties": False,
-}
 
 Whole = Annotated[int, BeforeValidator(_number)]
 Index = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_number)]
@@ -173,24 +161,28 @@ Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_number)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 ScheduledAmount = Annotated[
-    Scheduled, *_checked(_scheduled, {"type": "number", "minimum": 0}, _SCHEDULE)
+    Scheduled, *checked(_scheduled, {"type": "number", "minimum": 0}, _SCHEDULE)
 ]
 ScheduledCount = Annotated[
-    Scheduled, *_checked(_scheduled_count, {"type": "integer", "minimum": 1}, _SCHEDULE)
+    Scheduled, *checked(_scheduled_count, {"type": "integer", "minimum": 1}, _SCHEDULE)
 ]
-Data = Annotated[Any, *_checked(_data, _TEXT, {"type": "array", "items": _TEXT, "minItems": 1})]
-FieldName = Annotated[str | Mapping[str, str], *_checked(_field, _TEXT, _PROMPTED)]
+Data = Annotated[Any, *checked(_data, TEXT, {"type": "array", "items": TEXT, "minItems": 1})]
 Keep = Annotated[
     tuple[str, ...] | Mapping[str, str],
-    *_checked(
+    *checked(
         _keep,
-        _TEXT,
-        {"type": "array", "items": _TEXT},
+        TEXT,
+        {"type": "array", "items": TEXT},
         {"type": "object", "additionalProperties": {"enum": list(_KINDS)}},
     ),
 ]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Rows = Annotated[
+    tuple[int, ...], *checked(_rows, {"type": "array", "items": {"type": "integer", "minimum": 0}})
+]
+Oversize = Literal["error", "split", "truncate", "skip", "concat"]
 Name = Annotated[str, Field(min_length=1)]
-TokenType = Annotated[str, *_checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
-Measure = Annotated[str | Callable[[Any], float], *_checked(_name_or_function, _TEXT)]
-Sizes = Annotated[Any, *_checked(_sizes, _TEXT, {"type": "array", "items": {"type": "integer"}})]
-Tokenizer = Annotated[Any, *_checked(_tokenizer, _TEXT)]
+TokenType = Annotated[str, *checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
+Measure = Annotated[str | Callable[[Any], float], *checked(_name_or_function, TEXT)]
+Sizes = Annotated[Any, *checked(_sizes, TEXT, {"type": "array", "items": {"type": "integer"}})]
+Tokenizer = Annotated[Any, *checked(_tokenizer, TEXT)]

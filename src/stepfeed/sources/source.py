@@ -11,7 +11,8 @@ from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
 from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
-from stepfeed.recipe.model import Recipe
+from stepfeed.recipe.model import Recipe, Source
+from stepfeed.recipe.tree import leaves
 from stepfeed.sources.closing import closed_when_cut
 from stepfeed.sources.contents import Contents
 from stepfeed.sources.numbers import How, numbers_of
@@ -28,13 +29,18 @@ _APPLIED = {"split": "split", "truncate": "truncated", "skip": "skipped"}
 
 class OpenSource:
     def __init__(
-        self, recipe: Recipe, name: str, executor: Executor | None = None, verify: bool = False
+        self,
+        recipe: Recipe,
+        name: str,
+        spec: Source,
+        executor: Executor | None = None,
+        verify: bool = False,
     ) -> None:
         self.name = name
-        self.spec = spec = recipe.sources[name]
+        self.spec = spec
         self.recipe = recipe
         self.policy = OversizePolicy(recipe.max_length, recipe.oversize)
-        self.settings = settings = _read_settings(recipe, name, executor, verify)
+        self.settings = settings = _read_settings(recipe, name, spec, executor, verify)
         dataset = open_data(spec.data, settings)
         for view in VIEWS:
             dataset = view(dataset, spec, settings)
@@ -189,7 +195,7 @@ def open_sources(
         raise SettingError(
             f"recipe must be a Recipe, not a {type(recipe).__name__}: use Recipe.load for a file"
         )
-    return [OpenSource(recipe, name, executor, verify) for name in sorted(recipe.sources)]
+    return [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
 
 
 def index(recipe: Recipe, *, executor: Executor | None = None) -> None:
@@ -201,9 +207,9 @@ def index(recipe: Recipe, *, executor: Executor | None = None) -> None:
 
 
 def _read_settings(
-    recipe: Recipe, name: str, executor: Executor | None, verify: bool
+    recipe: Recipe, name: str, spec: Source, executor: Executor | None, verify: bool
 ) -> ReadSettings:
-    spec, by = recipe.sources[name], recipe.blend.by
+    by = recipe.blend.by
     columns = (None if by in BUILT_IN_MEASURES else by, spec.sizes)
     return ReadSettings(
         source=name,
