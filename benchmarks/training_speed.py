@@ -1,6 +1,7 @@
 """Useful tokens a second when the same optimizer steps are batched in six ways.
 
 python benchmarks/training_speed.py
+python benchmarks/training_speed.py --gpu
 """
 
 import argparse
@@ -24,6 +25,18 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 import stepfeed as sf
 from stepfeed.torch import accumulate, causal_lm_loss
 
+# A GPU needs a larger model to be busy.
+ON_A_GPU = {
+    "length": 2048,
+    "budget": 16384,
+    "samples": 512,
+    "steps": 4,
+    "hidden": 1536,
+    "layers": 8,
+    "lr": 1e-4,
+    "ranks": [1],
+}
+
 
 def standard_library_functions(length):
     """Return the bytes of every function and method, cut to `length`."""
@@ -41,7 +54,7 @@ def standard_library_functions(length):
 def usual_steps(model, recipe, rows, grouped=False):
     """The usual loop: `rows` samples a micro-batch, padded to the longest of them."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    functions = recipe.sources["functions"].data
+    functions, device = recipe.sources["functions"].data, next(model.parameters()).device
     for step in sf.Feed(recipe, dp_size=1):
         samples = [torch.tensor(functions[sample.row]) for sample in step.samples]
         if grouped:  # within the step, as grouping across steps would change the run
@@ -49,16 +62,18 @@ def usual_steps(model, recipe, rows, grouped=False):
             order = get_length_grouped_indices(lengths, rows, len(samples) // rows)
             samples = [samples[index] for index in order]
         mine = [samples[start : start + rows] for start in range(0, len(samples), rows)][rank::size]
-        total, computed = torch.zeros(()), 0
+        total, computed = torch.zeros((), device=device), 0
         for micro_batch in mine:
             labels = pad_sequence(micro_batch, batch_first=True, padding_value=-100)
+            labels = labels.to(device, non_blocking=True)
             with nullcontext() if micro_batch is mine[-1] else model.no_sync():
-                loss = model(
-                    input_ids=labels.clamp(min=0),
-                    attention_mask=(labels >= 0).long(),
-                    labels=labels,
-                    num_items_in_batch=step.targets,
-                ).loss
+                with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                    loss = model(
+                        input_ids=labels.clamp(min=0),
+                        attention_mask=(labels >= 0).long(),
+                        labels=labels,
+                        num_items_in_batch=step.targets,
+                    ).loss
                 (loss * size).backward()
             total += loss.detach()
             computed += labels.numel()
@@ -67,8 +82,9 @@ def usual_steps(model, recipe, rows, grouped=False):
 
 
 def stepfeed_steps(model, recipe, layout, **options):
+    autocast = torch.bfloat16 if next(model.parameters()).is_cuda else None
     for step in sf.Feed(recipe, layout):
-        loss = accumulate(model, step, causal_lm_loss, **options)
+        loss = accumulate(model, step, causal_lm_loss, autocast=autocast, **options)
         yield loss, step.tokens, sum(batch.data["input_ids"].size for batch in step.batches)
 
 
@@ -96,7 +112,9 @@ def new_model(args):
         num_attention_heads=args.hidden // 64,
         use_cache=False,
     )
-    return DistributedDataParallel(LlamaForCausalLM(config))
+    with torch.device("cuda" if args.gpu else "cpu"):
+        model = LlamaForCausalLM(config)
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
 def measure(args, recipe):
@@ -105,7 +123,7 @@ def measure(args, recipe):
     runs, results = {}, {}
     for name, method in methods(args).items():
         model = new_model(args)
-        runs[name] = method(model, recipe), torch.optim.AdamW(model.parameters())
+        runs[name] = method(model, recipe), torch.optim.AdamW(model.parameters(), args.lr)
         results[name] = [0.0, 0.0, 0, 0]
     for _ in range(recipe.steps):  # the methods take turns, so that other load hits all alike
         for name, (steps, optimizer) in runs.items():
@@ -114,6 +132,8 @@ def measure(args, recipe):
             loss, tokens, computed = next(steps)
             optimizer.step()
             optimizer.zero_grad()
+            if args.gpu:
+                torch.cuda.synchronize()
             seconds, computed = torch.tensor(clock() - start), torch.tensor(computed)
             dist.all_reduce(seconds, dist.ReduceOp.MAX)
             dist.all_reduce(computed)
@@ -124,11 +144,16 @@ def measure(args, recipe):
 
 def run_rank(rank, size, store, args):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    if args.gpu:
+        torch.cuda.set_device(rank)
+    backend = "cpu:gloo,cuda:nccl" if args.gpu else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
     functions = standard_library_functions(args.length)
     warm_up = {"functions": [function[:16] for function in functions[: args.samples]]}
     measure(args, sf.Recipe(sources=warm_up, samples_per_step=args.samples, steps=1))
     settings = {"samples_per_step": args.samples, "steps": args.steps, "seed": args.seed}
+    if args.gpu:  # other samples, so that each method has its kernels loaded and memory reserved
+        measure(args, sf.Recipe(sources={"others": functions}, **settings | {"steps": 1}))
     results = measure(args, sf.Recipe(sources={"functions": functions}, **settings))
     static_seconds = results["static batching"][0]
     for name, (seconds, loss, useful, computed) in results.items() if rank == 0 else ():
@@ -150,11 +175,15 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--gpu", action="store_true", help="in bfloat16, with other defaults")
+    if parser.parse_args().gpu:
+        parser.set_defaults(**ON_A_GPU)
     args = parser.parse_args()
     if any(args.samples % (args.budget // args.length * size) for size in args.ranks):
         parser.error("static batching needs --samples to be a multiple of rows times ranks")
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     print("| ranks | batching | useful tokens/s | against static | padding | last loss |")
     print("| --- | --- | --- | --- | --- | --- |", flush=True)
     for size in args.ranks:

@@ -143,7 +143,7 @@ def big_batch(model, samples, loss_per="token"):
 
 def flat(tensors):
     whole = [part.full_tensor() if hasattr(part, "full_tensor") else part for part in tensors]
-    return torch.cat([part.detach().flatten() for part in whole]).double().numpy()
+    return torch.cat([part.detach().flatten() for part in whole]).cpu().double().numpy()
 
 
 def gradient(model):

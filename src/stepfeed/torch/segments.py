@@ -1,16 +1,18 @@
-"""Attention per segment, for Hugging Face models on devices without a variable-length kernel.
+"""Attention per segment, for Hugging Face models.
 
 Under a dense mask a packed row costs its whole width squared, which is slower than padding.
 """
 
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from stepfeed.errors import SettingError
 from stepfeed.torch.models import unwrap
+from stepfeed.torch.varlen import can_use_varlen, causal_varlen
 
 NAME = "stepfeed_sdpa"
 
@@ -42,12 +44,18 @@ def can_attend_per_segment(model: Any) -> bool:
     return bool(getattr(model, "_supports_sdpa", False) and model._can_set_attn_implementation())
 
 
+class _Segments(NamedTuple):
+    edges: list[int]
+    masked: set[int]  # the starts of those whose mask is not plainly causal
+
+
 class _UnbuiltMask:
-    """The mask of one row. Only the blocks on its diagonal are built, once for all layers."""
+    """The mask of one row. Only diagonal blocks that are not causal are built, for all layers."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
-        self._blocks: dict[tuple[int, int], Tensor | None] = {}
+        self._blocks: dict[tuple[int, int], Tensor] = {}
+        self._segments: _Segments | None = None
 
     def __getattr__(self, name: str) -> Any:
         raise MaskNeededError(
@@ -55,19 +63,42 @@ class _UnbuiltMask:
             "so it cannot attend per segment: leave its attention at 'sdpa'"
         )
 
-    def block(self, start: int, stop: int, device: torch.device) -> Tensor | None:
-        """Return the mask of tokens [start, stop), or None if it is plainly causal."""
+    def segments(self, boundaries: Tensor) -> _Segments:
+        """Return the row's segments. The first call waits for the device, once."""
+        if self._segments is None:
+            boundaries = boundaries.to(self._arguments["device"])
+            both = torch.cat([boundaries, self._count_not_causal(boundaries)]).tolist()
+            edges, counts = both[: len(boundaries)], both[len(boundaries) :]
+            masked = {start for start, count in zip(edges, counts, strict=True) if count}
+            self._segments = _Segments(sorted(set(edges)), masked)
+        return self._segments
+
+    def _count_not_causal(self, boundaries: Tensor) -> Tensor:
+        """Count the tokens of each segment that miss its first token, or see the next one.
+
+        A window or a chunk hides the first token before any other, and a bidirectional span shows
+        the next one. So no square is needed.
+        """
+        if self._arguments.get("use_vmap"):  # a pattern of the model's own may be anything
+            return torch.ones_like(boundaries)
+        tokens = torch.arange(self._arguments["q_length"], device=boundaries.device)
+        owners = torch.bucketize(tokens, boundaries[1:], right=True)
+        following = (tokens + 1).clamp(max=len(tokens) - 1)
+        sees = partial(self._arguments["mask_function"], tokens[:1], tokens[:1], tokens)
+        looks_ahead = sees(following) & (following > tokens)
+        not_causal = ~sees(boundaries[owners].long()) | looks_ahead
+        return torch.zeros_like(boundaries).index_add(0, owners, not_causal.to(boundaries.dtype))
+
+    def block(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """Return the mask of tokens [start, stop)."""
         from transformers.masking_utils import sdpa_mask
 
         if (start, stop) not in self._blocks:
             arguments = self._arguments.copy()
             arguments["q_offset"] = arguments["kv_offset"] = start
             arguments["q_length"] = arguments["kv_length"] = stop - start
-            mask = sdpa_mask(**arguments)
-            causal = mask is not None and torch.equal(mask, torch.ones_like(mask).tril_())
-            self._blocks[start, stop] = None if causal else mask
-        block = self._blocks[start, stop]
-        return None if block is None else block.to(device)  # `device_map` spreads the layers
+            self._blocks[start, stop] = cast(Tensor, sdpa_mask(**arguments))
+        return self._blocks[start, stop].to(device)  # `device_map` spreads the layers
 
 
 def _mask(**arguments: Any) -> Tensor | _UnbuiltMask | None:
@@ -95,20 +126,30 @@ def _attention(
 
     rows, _, width, _ = query.shape
     boundaries = options.get("cu_seq_lens_q")
-    edges = [0, width] if boundaries is None else sorted(set(boundaries.tolist()))
-    unbuilt = isinstance(attention_mask, _UnbuiltMask)
+    if unbuilt := isinstance(attention_mask, _UnbuiltMask):
+        boundaries = torch.tensor([0, width]) if boundaries is None else boundaries
+        edges, masked = attention_mask.segments(boundaries)
+    elif boundaries is None or len(boundaries) == 2:
+        edges = [0, width]
+    else:
+        edges = sorted(set(boundaries.tolist()))
     if rows > 1 or not edges[-1] == width == key.shape[2] or (len(edges) == 2 and not unbuilt):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
-    # Splitting has one backward step; each slice would make a gradient as wide as the row.
     sizes = [stop - start for start, stop in pairwise(edges)]
+    if unbuilt and not masked and can_use_varlen(query, value, options):
+        scale = options.get("scaling")
+        return causal_varlen(query, key, value, boundaries, max(sizes), scale), None
+
+    # Splitting has one backward step; each slice would make a gradient as wide as the row.
     pieces = zip(*(whole.split(sizes, dim=2) for whole in (query, key, value)), strict=True)
     outputs = []
     for (start, stop), (queries, keys, values) in zip(pairwise(edges), pieces, strict=True):
         own = options.copy()
         own["position_bias"] = _block(options.get("position_bias"), start, stop)
         if unbuilt:
-            mask, own["is_causal"] = attention_mask.block(start, stop, query.device), True
+            own["is_causal"] = True
+            mask = attention_mask.block(start, stop, query.device) if start in masked else None
         else:
             mask = _block(attention_mask, start, stop)
         outputs.append(sdpa_attention_forward(module, queries, keys, values, mask, **own)[0])
