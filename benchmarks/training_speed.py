@@ -152,9 +152,10 @@ def run_rank(rank, size, store, args):
     warm_up = {"functions": [function[:16] for function in functions[: args.samples]]}
     measure(args, sf.Recipe(sources=warm_up, samples_per_step=args.samples, steps=1))
     settings = {"samples_per_step": args.samples, "steps": args.steps, "seed": args.seed}
+    recipe = sf.Recipe(sources={"functions": functions}, **settings)
     if args.gpu:  # other samples, so that each method has its kernels loaded and memory reserved
-        measure(args, sf.Recipe(sources={"others": functions}, **settings | {"steps": 1}))
-    results = measure(args, sf.Recipe(sources={"functions": functions}, **settings))
+        measure(args, recipe.replace(steps=1, seed=args.seed + 1))
+    results = measure(args, recipe)
     static_seconds = results["static batching"][0]
     for name, (seconds, loss, useful, computed) in results.items() if rank == 0 else ():
         speed = f"{useful / seconds:,.0f} | {static_seconds / seconds:.2f}"

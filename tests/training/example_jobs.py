@@ -48,6 +48,7 @@ def launcher(node_rank, port, *arguments):
     """Be `torchrun` on one of two nodes."""
     from torch.distributed import TCPStore, run
 
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # NCCL refuses two ranks on one GPU
     if node_rank == "0":
         # torchrun would listen on every interface, but it takes up this loopback server instead.
         listener = socket.create_server(("127.0.0.1", int(port))).detach()

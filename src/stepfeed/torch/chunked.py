@@ -57,10 +57,10 @@ class _Chunked(torch.autograd.Function):
         sums = chosen.new_empty(math.ceil(len(weight) / _chunk_width(hidden)), len(hidden), 1)
         chunks = _chunks(hidden, weight, bias, targets)
         for own, (_, raw, columns, inside) in zip(sums, chunks, strict=True):
-            logits = widened(apply_all(operations, raw))
-            torch.where(inside, logits.gather(1, columns), chosen, out=chosen)
-            largest = logits.amax(dim=1, keepdim=True).nan_to_num_(neginf=0.0)
-            own.copy_(logits.sub_(largest).exp_().sum(dim=1, keepdim=True).log_().add_(largest))
+            logits = apply_all(operations, raw)
+            torch.where(inside, widened(logits.gather(1, columns)), chosen, out=chosen)
+            largest = widened(logits.amax(dim=1, keepdim=True)).nan_to_num_(neginf=0.0)
+            own.copy_(_minus(logits, largest).exp_().sum(dim=1, keepdim=True).log_().add_(largest))
         total = sums.logsumexp(dim=0)
         ctx.save_for_backward(hidden, weight, bias, targets, total)
         ctx.operations = operations
@@ -82,12 +82,13 @@ class _Chunked(torch.autograd.Function):
                         logits = widened(apply_all(ctx.operations, raw.requires_grad_()))
                     slope = logits - total
                 else:
-                    slope = widened(raw).sub_(total)
+                    slope = _minus(raw, total)
                 # The derivative by the logits is one-hot minus softmax.
-                slope.exp_().mul_(-upstream).scatter_add_(1, columns, upstream * inside)
+                slope.exp_().scatter_add_(1, columns, -inside.to(slope.dtype))
                 if ctx.operations:
-                    [slope] = torch.autograd.grad(logits, raw, slope)
-                slope = slope.to(raw.dtype)
+                    [slope] = torch.autograd.grad(logits, raw, slope.mul_(-upstream))
+                else:
+                    slope = torch.mul(slope, -upstream, out=raw)
                 if of_hidden is not None and of_hidden.dtype == slope.dtype:
                     of_hidden.addmm_(slope, weight[words])
                 elif of_hidden is not None:
@@ -97,6 +98,11 @@ class _Chunked(torch.autograd.Function):
                 if of_bias is not None:
                     of_bias[words] = slope.sum(dim=0)
         return of_hidden, of_weight, of_bias, None, None
+
+
+def _minus(logits: Tensor, shift: Tensor) -> Tensor:
+    """Subtract in place, or else widen in the same pass: memory sets the pace here."""
+    return logits.sub_(shift) if logits.dtype == shift.dtype else logits - shift
 
 
 def _chunks(
