@@ -15,6 +15,7 @@ from stepfeed.formats.fingerprints import sampled_digest
 from stepfeed.storage.file import File
 from stepfeed.storage.listing import is_file
 from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.file_list import FileList
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 # The magic, the version, the type of a token, and the counts of sequences and document edges.
@@ -27,7 +28,7 @@ _MEND = "Copy or build the pair again"
 
 class MegatronStore(TokenStore):
     def __init__(self, pairs: Sequence["_Pair"]) -> None:
-        fingerprint = digest("megatron", [pair.fingerprint for pair in pairs])
+        fingerprint = _fingerprint([pair.fingerprint for pair in pairs])
         super().__init__([pair.count for pair in pairs], partial(_map, pairs), fingerprint)
         self._pairs = pairs
 
@@ -47,7 +48,13 @@ def open_pairs(files: Sequence[File], settings: ReadSettings) -> Dataset:
     if not len(store := MegatronStore(pairs)):
         raise DataError(f"source {settings.source!r} has no samples: {files[0]} lists no sequence")
     version = digest([pair.tokens.modified for pair in pairs])
-    return replace(Dataset.of(store, settings.source), version=version)
+    indexes, digests = [pair.index for pair in pairs], [pair.fingerprint for pair in pairs]
+    file_list = FileList(indexes, digests.copy, store.file_of, len(store), _fingerprint)
+    return replace(Dataset.of(store, settings.source), version=version, file_list=file_list)
+
+
+def _fingerprint(digests: Sequence[str], rows: int = 0) -> str:
+    return digest("megatron", digests)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, cast
 
 from stepfeed._corrections import RULES_VERSION, Correction
 from stepfeed._digest import digest
@@ -15,13 +15,14 @@ from stepfeed.collate.tokens import LABEL_FIELDS, is_token_sample
 from stepfeed.errors import DataError
 from stepfeed.indexing import shard_format
 from stepfeed.indexing.catalog import Catalog, Entry, shard_path
-from stepfeed.indexing.digests import source_key
+from stepfeed.indexing.digests import Digests, source_key
 from stepfeed.indexing.findings import merged_kinds
 from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
 from stepfeed.indexing.tasks import mixed_kinds
 from stepfeed.indexing.updating import Reader, update_files, update_records
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.file_list import FileList
 from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE
 from stepfeed.tokenization.tokenizer import load_tokenizer, with_template
 
@@ -32,9 +33,20 @@ def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> 
     """`read` gives the blocks of one file, in any process."""
     settings = _resolved(settings)
     how = _settings_key(settings)
-    catalog = Catalog(settings, source_key(how, settings.source, files, settings.cache))
+    memo = source_key(how, settings.source, files, settings.cache)
+    entries, content = _entries(files, read, Catalog(settings, memo), how, settings)
+    dataset = _dataset(entries, files, content, settings)
+    store = cast(RecordShards | TokenShards, dataset.store)
+    digests = partial(Digests(settings.cache, memo).find, files, None)
+    return with_files(dataset, FileList(files, digests, store.file_of, len(store), _content), settings)
+
+
+def _entries(
+    files: Sequence[File], read: Reader, catalog: Catalog, how: str, settings: ReadSettings
+) -> tuple[list[Entry], str]:
+    """Return the shards of some files, and a digest of the files' bytes."""
     if (last := catalog.recall_last(files)) and _is_current(last[0]):
-        return _dataset(last[0], files, last[1], settings)
+        return last
     digests, suffixes = list(map(catalog.digests.recall, files)), [file.suffix for file in files]
     if not _is_current(entries := catalog.recall(key := digest(how, digests, suffixes))):
         with catalog.alone():
@@ -43,8 +55,12 @@ def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> 
                 catalog.digests.save()
                 entries = update_files(key, how, files, digests, read, catalog, settings)
     if all(map(catalog.digests.recall, files)):  # none is so new that its times may mislead
-        catalog.note_last(files, key, digest(digests))
-    return _dataset(entries or [], files, digest(digests), settings)
+        catalog.note_last(files, key, _content(digests))
+    return entries or [], _content(digests)
+
+
+def _content(digests: Sequence[str], rows: int = 0) -> str:
+    return digest(digests)
 
 
 def index_records(
@@ -65,7 +81,26 @@ def index_records(
 
 def fingerprint_of(content: str, rows: int, settings: ReadSettings) -> str:
     """Name the good rows of some data, as they are read."""
-    return digest(content, _meaning(_resolved(settings)), rows)
+    return _fingerprint(content, _meaning(_resolved(settings)), rows, has_classes=False)
+
+
+def with_files(dataset: Dataset, file_list: FileList, settings: ReadSettings) -> Dataset:
+    """Say which files an indexed dataset is of. Their fingerprint is its `content`."""
+    has_classes = dataset.fields is not None and dataset.fields.kinds.get("labels") == SAMPLE
+    of_first = partial(_of_first, file_list, _meaning(_resolved(settings)), has_classes)
+    skipped = file_list.records - len(dataset)
+    return replace(dataset, file_list=replace(file_list, fingerprint=of_first, skipped=skipped))
+
+
+def _of_first(
+    file_list: FileList, meaning: str, has_classes: bool, digests: Sequence[str], rows: int
+) -> str:
+    return _fingerprint(file_list.fingerprint(digests, rows), meaning, rows, has_classes)
+
+
+def _fingerprint(content: str, meaning: str, rows: int, has_classes: bool) -> str:
+    # Classes have the same rows and sizes, but other targets.
+    return digest(digest(content, SAMPLE) if has_classes else content, meaning, rows)
 
 
 def name_left_out(names: Iterable[str], settings: ReadSettings) -> None:
@@ -128,12 +163,11 @@ def _dataset(
     dropped = sum((Counter(entry.dropped) for entry in entries), Counter[str]())
     kinds: dict[str, str] = reduce(merged_kinds, (entry.kinds for entry in filled))
     fields = TokenFields(kinds, tuple(n for n in kinds if n not in LABEL_FIELDS), as_given=True)
-    if kinds.get("labels") == SAMPLE:  # the same rows and sizes, but other targets
-        content = digest(content, SAMPLE)
+    rows, has_classes = sum(entry.rows for entry in filled), kinds.get("labels") == SAMPLE
     index = Index(
         shards=[Shard(shard_path(settings.cache, e.name), e.rows, e.first_file) for e in filled],
         files=files,
-        fingerprint=fingerprint_of(content, sum(entry.rows for entry in filled), settings),
+        fingerprint=_fingerprint(content, _meaning(settings), rows, has_classes),
         losses={"bad_records": bad, **dropped},
         numbers=settings.columns,
         has_records=settings.keep_text or not filled[0].has_tokens,

@@ -73,12 +73,14 @@ class RecordShards:
         return self.numbers(names.NUMBER_PREFIX + name) if name in self._index.numbers else None
 
     def origin(self, row: int, /) -> str:
-        rows = np.array([row])
-        file, unit, place = (
-            int(_Numbers(self, name)[rows][0]) for name in (names.FILE, names.UNIT, names.PLACE)
-        )
-        name = self._index.files[self._index.shards[self._find(rows)[0][0]].first_file + file]
+        rows, name = np.array([row]), self._index.files[self.file_of(row)]
+        unit, place = (int(_Numbers(self, each)[rows][0]) for each in (names.UNIT, names.PLACE))
         return f"{name}, {names.UNITS[unit]} {place}" if unit else str(name)
+
+    def file_of(self, row: int) -> int:
+        rows = np.array([row])
+        first_file = self._index.shards[int(self._find(rows)[0][0])].first_file
+        return first_file + int(_Numbers(self, names.FILE)[rows][0])
 
     def losses(self) -> dict[str, int]:
         return {name: count for name, count in self._index.losses.items() if count}
@@ -151,6 +153,9 @@ class TokenShards(TokenStore):
 
     def origin(self, row: int, /) -> str:
         return self.records.origin(row)
+
+    def file_of(self, row: int) -> int:
+        return self.records.file_of(row)
 
     def losses(self) -> dict[str, int]:
         return self.records.losses()

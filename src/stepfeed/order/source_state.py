@@ -1,14 +1,20 @@
 """What a state knows a source's data by, and whether the source can go on from that state."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from stepfeed._corrections import causes_since
 from stepfeed._digest import digest
 from stepfeed.errors import StateError
+from stepfeed.order import listings
 from stepfeed.order.cursor import SAMPLES
 from stepfeed.order.describe import differences
 from stepfeed.order.samplers import Sampler, changed_keys
+from stepfeed.order.samplers.epochs import Epochs
+from stepfeed.order.samplers.grown import after_growth, with_growth
+from stepfeed.order.samplers.windows import WindowDraw
+from stepfeed.recipe.cutting import setting
 from stepfeed.sources.source import OpenSource
 
 # A position has no meaning once these change. The others may be edited between two steps.
@@ -27,44 +33,81 @@ def restore(
             f"the source again with load_state_dict(state, reset=[{source.name!r}])"
         )
 
+    views = record.get("views", {})
+    view_edits = differences(views, source.view_settings, (*views, *source.view_settings))
     if record["rules"] != _rules(source):
-        edits = differences(then, now, FIXED)
+        edits = differences(then, now, FIXED) + view_edits
         raise refusal("; ".join(edits) or f"one of {', '.join(FIXED)} changed while it was away")
-    if edits := changed_keys(record, first):
+    if edits := changed_keys(record, first) + view_edits:
         raise refusal("; ".join(edits))
-    sampler, position = first.restore(record), record["given"][SAMPLES]
+    sampler, position = with_growth(first.restore(record), record), record["given"][SAMPLES]
     marks, warnings = marks_of(sampler), sampler.warnings(resumed=True)
-    if record.get("bytes", marks.get("bytes")) != marks.get("bytes", record.get("bytes")):
-        raise refusal("its files were edited")
-    if record["data"] != marks["data"]:
-        edits = differences(then, now, ("tokenizer", "chat_template"))
-        causes = causes_since(record.get("reading", 1), source.dataset.corrections)
-        if causes and not edits:
-            sampler, position = first.after_correction(record, position)
-            warnings = [f"keeps its place in the epoch, but gives other samples, since {causes}"]
-        else:
-            other = "it has other data, or another field, sizes or tokenizer"
-            raise refusal("; ".join(edits) or other)
-    # From version 3 on, a correction may change labels or tokens, and leave every size as it was.
-    elif causes := causes_since(max(record.get("reading", 1), 2), source.dataset.corrections):
-        warnings = [*warnings, f"keeps its place, but gives other samples, since {causes}"]
+    are_bytes_same = record.get("bytes", marks.get("bytes")) == marks.get("bytes", record.get("bytes"))
+    if record["data"] == marks["data"] and are_bytes_same:
+        # From version 3 on, a correction may change labels or tokens, and leave every size.
+        if causes := causes_since(max(record.get("reading", 1), 2), source.dataset.corrections):
+            warnings = [*warnings, f"keeps its place, but gives other samples, since {causes}"]
+    elif added := _files_appended(sampler, record):
+        sampler, position = after_growth(sampler, position)
+        warnings = [f"has {added:,} more file{'s' * (added > 1)}, whose rows join its current pass"]
+    elif edits := differences(then, now, ("tokenizer", "chat_template")):
+        raise refusal("; ".join(edits))
+    elif are_bytes_same and (
+        causes := causes_since(record.get("reading", 1), source.dataset.corrections)
+    ):
+        sampler, position = first.after_correction(record, position)
+        warnings = [f"keeps its place in the epoch, but gives other samples, since {causes}"]
+    else:
+        raise refusal(listings.what_changed(source, record["data"], are_bytes_same))
     for warning in warnings:
         logging.getLogger("stepfeed").warning(f"stepfeed: source {source.name!r} {warning}")
     return sampler, position
 
 
 def marks_of(sampler: Sampler) -> dict[str, Any]:
-    """Return what a source's data is known by. The last two are there only where they apply."""
-    source, survey = sampler.source, sampler.epoch
-    column = source.spec.sizes if isinstance(source.spec.sizes, str) else None
-    data = digest(source.dataset.fingerprint, column, survey and (survey.pieces, survey.tokens))
-    marks: dict[str, Any] = {"data": data[:16], "rules": _rules(source)}
-    if source.dataset.corrections:
-        marks["reading"] = max(each.version for each in source.dataset.corrections)
-    if source.dataset.full_digest:
-        marks["bytes"] = source.dataset.full_digest[:16]
-    return marks
+    """Return what a source's data is known by. All but two are there only where they apply."""
+    source, dataset = sampler.source, sampler.source.dataset
+    marks = _data_marks(sampler, dataset.fingerprint, dataset.full_digest)
+    marks["rules"] = _rules(source)
+    if dataset.corrections:
+        marks["reading"] = max(each.version for each in dataset.corrections)
+    if source.view_settings:
+        marks["views"] = dict(source.view_settings)
+    return marks | sampler.marks()
+
+
+def note_files(samplers: Iterable[Sampler]) -> None:
+    """Keep the names of the files on which a run goes, for a later refusal to give."""
+    for sampler in samplers:
+        if sampler.source.dataset.file_list is not None:
+            listings.note(sampler.source, marks_of(sampler)["data"])
+
+
+def _data_marks(sampler: Sampler, fingerprint: str, full_digest: str | None) -> dict[str, Any]:
+    sizes, survey = sampler.source.spec.sizes, sampler.epoch
+    column = sizes if isinstance(sizes, str) else None
+    data = digest(fingerprint, column, survey and (survey.pieces, survey.tokens))
+    return {"data": data[:16]} | ({"bytes": full_digest[:16]} if full_digest else {})
+
+
+def _files_appended(sampler: Sampler, record: dict[str, Any]) -> int:
+    """Return how many files the source has after those of the record, if it begins with them."""
+    source, files = sampler.source, sampler.source.dataset.file_list
+    if files is None or sampler.state_key not in (Epochs.state_key, WindowDraw.state_key):
+        return 0
+    listing = listings.recall(source, record["data"])  # a window's record has no length
+    rows = record.get(Epochs.state_key, listing.rows if listing else 0)
+    if not 0 < rows <= len(source.dataset):
+        return 0
+    digests = files.digests()
+    for count in files.counts_with(rows):
+        first = digests[:count]
+        whole = source.dataset.full_digest and digest(first)
+        marks = _data_marks(sampler, files.fingerprint(first, rows), whole)
+        if all(record.get(key, mark) == mark for key, mark in marks.items()):
+            return len(digests) - count
+    return 0
 
 
 def _rules(source: OpenSource) -> str:
-    return digest(*(getattr(source.recipe, key) for key in FIXED))[:8]
+    return digest(*(setting(source.recipe, source.spec, key) for key in FIXED))[:8]

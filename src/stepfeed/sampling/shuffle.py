@@ -27,9 +27,26 @@ def shuffled(key: int, length: int, position: int, count: int) -> Ints:
     return items
 
 
+def shuffled_at(key: int, length: int, epoch: int, places: Ints) -> Ints:
+    """Return the items that `shuffled` gives at some places of one epoch.
+
+    >>> shuffled_at(key=7, length=4, epoch=0, places=np.array([3, 1]))
+    array([1, 2])
+    """
+    if length <= _SHUFFLED_WHOLE:
+        return shuffled(key, length, epoch * length, length)[places]
+    items = np.array(places, np.int64)
+    _shuffle_at(np.uint64(key), length, math.isqrt(length - 1) + 1, epoch, items)
+    return items
+
+
+@kernel
+def _shuffle_at(key: np.uint64, length: int, height: int, epoch: int, items: Ints) -> None:
+    _permute(random_word(key, np.uint64(epoch)), items, np.empty_like(items), length, height)
+
+
 @kernel
 def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Ints) -> None:
-    width = (length + height - 1) // height
     permutation, columns = np.empty(_SHUFFLED_WHOLE, np.int64), np.empty_like(items)
     done = 0
     while done < len(items):
@@ -47,10 +64,16 @@ def _shuffle(key: np.uint64, length: int, height: int, position: int, items: Int
             continue
         for i in range(len(part)):
             part[i] = first + i
-        _feistel(epoch_key, part, columns, height, width)
-        for i in range(len(part)):
-            while part[i] >= length:  # cycle walking, out of the grid's few extra cells
-                _feistel(epoch_key, part[i : i + 1], columns, height, width)
+        _permute(epoch_key, part, columns, length, height)
+
+
+@kernel_helper
+def _permute(key: np.uint64, items: Ints, columns: Ints, length: int, height: int) -> None:
+    width = (length + height - 1) // height
+    _feistel(key, items, columns, height, width)
+    for i in range(len(items)):
+        while items[i] >= length:  # cycle walking, out of the grid's few extra cells
+            _feistel(key, items[i : i + 1], columns, height, width)
 
 
 @kernel_helper

@@ -12,6 +12,7 @@ from stepfeed._corrections import Correction
 from stepfeed._types import Ints
 from stepfeed.collate.fields import SAMPLES_THAT_DECIDE, TokenFields, may_be_per_token
 from stepfeed.errors import DataError, StepfeedError, failure
+from stepfeed.stores.file_list import FileList
 from stepfeed.stores.protocol import Column, RowList, Store
 from stepfeed.stores.tokens import TokenStore
 
@@ -49,6 +50,7 @@ class Dataset:
     is_cacheable: bool = True  # whether it and `version` stand for all of the data
     version: str = ""
     full_digest: str | None = None  # of every byte: states are checked against it too
+    file_list: FileList | None = None
 
     @classmethod
     def of(cls, store: Store, name: str) -> Self:

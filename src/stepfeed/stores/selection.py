@@ -22,6 +22,7 @@ def select(parent: Dataset, rows: Ints, fingerprint: str, **losses: int) -> Data
         store=_Selection(parent, rows, fingerprint, losses),
         given_sizes=None,
         identify=None,
+        file_list=None,
         count_targets=through(parent.count_targets),
         row_targets=through(None if parent.row_targets is None else parent.row_targets.__getitem__),
         copy_tokens=through(parent.copy_tokens),

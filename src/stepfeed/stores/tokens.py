@@ -42,6 +42,10 @@ class TokenStore:
         shard = int(np.searchsorted(self._first_rows, row, side="right")) - 1
         return shard, row - int(self._first_rows[shard])
 
+    def file_of(self, row: int) -> int:
+        """Where each shard is a file."""
+        return self.shard_of(row)[0]
+
     def read(self, rows: Ints, /) -> Sequence[Any]:
         return self.read_spans(rows, np.zeros(len(rows), np.int64), self.sizes[rows])
 

@@ -1,7 +1,7 @@
 """Opens tar shards where they lie. The index holds one number for each sample."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,7 @@ from stepfeed.indexing.pool import ProcessPool, usable_cores
 from stepfeed.readers.fields import find_field, parse_json
 from stepfeed.storage.file import File, changed_in_use
 from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.file_list import FileList
 from stepfeed.stores.protocol import Column, Constant
 
 _FORMAT = 1
@@ -60,12 +61,20 @@ class TarStore:
 
         table = cached_array(self._cache, self.version, join)
         counts, _, digests = table[: 3 * len(shards)].reshape(3, -1)
-        self.fingerprint = digest("webdataset", digests.tolist(), counts.tolist())
+        self._listings, self._counts = digests.tolist(), counts.tolist()
+        self.fingerprint = self.fingerprint_of(shards)
         self._first_rows = np.concatenate([[0], np.cumsum(counts)])
         self._begins = table[3 * len(shards) :]
 
     def __len__(self) -> int:
         return len(self._begins)
+
+    def fingerprint_of(self, first: Sized, rows: int = 0) -> str:
+        """Return the fingerprint of as many of the shards as `first` has items."""
+        return digest("webdataset", self._listings[: len(first)], self._counts[: len(first)])
+
+    def file_of(self, row: int) -> int:
+        return int(self._first_rows.searchsorted(row, side="right")) - 1
 
     def read(self, rows: Ints, /) -> Sequence[Any]:
         return [self._sample(row) for row in rows.tolist()]
@@ -86,7 +95,7 @@ class TarStore:
     def _sample(self, row: int, *, with_files: bool = True) -> dict[str, Any]:
         if not 0 <= row < len(self):
             raise DataError(f"there is no row {row} among {len(self):,} rows")
-        number = int(self._first_rows.searchsorted(row, side="right")) - 1
+        number = self.file_of(row)
         file = self._shards[number].file
         end = file.size if row + 1 == self._first_rows[number + 1] else int(self._begins[row + 1])
         try:
@@ -130,11 +139,13 @@ def open_shards(files: Sequence[File], settings: ReadSettings) -> Dataset:
     if not len(store):
         raise _no_samples(files[0])
     known = [digest(digests)] if all(digests) else []
-    dataset = replace(Dataset.of(store, settings.source), version=store.version)
+    file_list = FileList(files, digests.copy, store.file_of, len(store), store.fingerprint_of)
+    dataset = replace(Dataset.of(store, settings.source), version=store.version, file_list=file_list)
     if settings.field not in ("text", None):
-        from stepfeed.indexing.index import index_records
+        from stepfeed.indexing.index import index_records, with_files
 
         dataset = index_records(partial(_parsed, store), store.fingerprint, settings, *known)
+        dataset = with_files(dataset, file_list, settings)
     return replace(dataset, full_digest=known[0] if known else None)
 
 

@@ -50,6 +50,10 @@ class Sampler(ABC):
     def restore(self, record: dict[str, Any]) -> Self:
         """Return the sampler that saved a source's record. Called on the source's first sampler."""
 
+    def marks(self) -> dict[str, Any]:
+        """Return more keys for its source's record in a state, which only some states have."""
+        return {}
+
     def after_correction(self, record: dict[str, Any], position: int) -> tuple[Self, int]:
         """Return the sampler and position of a record whose source now reads otherwise."""
         return self.restore(record), position

@@ -1,0 +1,84 @@
+"""The files that a state was saved on, noted in the cache so that a refusal can name them.
+
+A state holds only one digest of them all, and stays small.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from stepfeed.errors import StepfeedError
+from stepfeed.sources.source import OpenSource
+from stepfeed.storage.drafts import write_whole
+from stepfeed.stores.file_list import FileList
+
+_FORMAT = 1
+_NAMED = 3
+
+
+class Listing(NamedTuple):
+    rows: int
+    names: list[str]
+    digests: list[str]
+
+
+def note(source: OpenSource, mark: str) -> None:
+    """Keep the listing of a source's files, under the mark by which a state knows its data."""
+    if (files := source.dataset.file_list) is not None:
+        with suppress(OSError, StepfeedError):  # it only improves a message
+            if not (path := _path(source, mark)).exists():
+                write_whole(path, json.dumps(_listing(files)._asdict()).encode())
+
+
+def recall(source: OpenSource, mark: str) -> Listing | None:
+    try:
+        return Listing(**json.loads(_path(source, mark).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def what_changed(source: OpenSource, mark: str, are_bytes_same: bool) -> str:
+    """Say how a source's data differs from a state's."""
+    vague = "it has other data, or another field, sizes or tokenizer"
+    vague = vague if are_bytes_same else "its files were edited"
+    if (files := source.dataset.file_list) is None:
+        return vague
+    now, then = _listing(files), recall(source, mark)
+    if then is None:
+        return f"{vague}; its files, now {_few(now.names)}, must begin with the saved run's"
+    return vague if now.digests[: len(then.digests)] == then.digests else _changed_files(then, now)
+
+
+def _changed_files(then: Listing, now: Listing) -> str:
+    kept, names = set(now.digests), {Path(name).name for name in now.names}
+    lost = [name for name, each in zip(then.names, then.digests, strict=True) if each not in kept]
+    edited = [name for name in lost if Path(name).name in names]
+    gone = [name for name in lost if Path(name).name not in names]
+    if lost:
+        kinds = (edited, "edited"), (gone, "removed")
+        return "; ".join(f"files were {how}: {_few(some)}" for some, how in kinds if some)
+    pairs = zip(now.names, now.digests, then.digests, strict=False)
+    moved = [(name, each) for name, each, old in pairs if each != old]
+    known = set(then.digests)
+    if new := [name for name, each in moved if each not in known]:
+        return (
+            f"new files come before old ones: {_few(new)}; to append them, list them last in "
+            "`data`, or give them names that sort last"
+        )
+    return f"files are in another order: {_few([name for name, _ in moved] or then.names[-1:])}"
+
+
+def _listing(files: FileList) -> Listing:
+    names = [str(file) for file in files.files]
+    return Listing(files.records - files.skipped, names, list(files.digests()))
+
+
+def _path(source: OpenSource, mark: str) -> Path:
+    return source.settings.cache / "listings" / f"{mark}.v{_FORMAT}.json"
+
+
+def _few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
