@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from stepfeed._corrections import RULES_VERSION, Correction
@@ -17,6 +17,7 @@ from stepfeed.indexing import shard_format
 from stepfeed.indexing.catalog import Catalog, Entry, shard_path
 from stepfeed.indexing.digests import source_key
 from stepfeed.indexing.findings import merged_kinds
+from stepfeed.indexing.rescanning import Batches, Rescan, file_batches, record_batches
 from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
 from stepfeed.indexing.tasks import mixed_kinds
 from stepfeed.indexing.updating import Reader, update_files, update_records
@@ -33,8 +34,9 @@ def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> 
     settings = _resolved(settings)
     how = _settings_key(settings)
     catalog = Catalog(settings, source_key(how, settings.source, files, settings.cache))
+    again = partial(file_batches, files, read, replace(settings, tokenizer=None, executor=None))
     if (last := catalog.recall_last(files)) and _is_current(last[0]):
-        return _dataset(last[0], files, last[1], settings)
+        return _dataset(last[0], files, last[1], settings, again)
     digests, suffixes = list(map(catalog.digests.recall, files)), [file.suffix for file in files]
     if not _is_current(entries := catalog.recall(key := digest(how, digests, suffixes))):
         with catalog.alone():
@@ -44,7 +46,7 @@ def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> 
                 entries = update_files(key, how, files, digests, read, catalog, settings)
     if all(map(catalog.digests.recall, files)):  # none is so new that its times may mislead
         catalog.note_last(files, key, digest(digests))
-    return _dataset(entries or [], files, digest(digests), settings)
+    return _dataset(entries or [], files, digest(digests), settings, again)
 
 
 def index_records(
@@ -60,7 +62,8 @@ def index_records(
         with catalog.alone():
             if not _is_current(entries := catalog.check(key)):
                 entries = update_records(key, batches, catalog, settings)
-    return _dataset(entries or [], [f"source {settings.source!r}"], content, settings)
+    again = partial(record_batches, batches)
+    return _dataset(entries or [], [f"source {settings.source!r}"], content, settings, again, *more)
 
 
 def fingerprint_of(content: str, rows: int, settings: ReadSettings) -> str:
@@ -112,7 +115,12 @@ def _meaning(settings: ReadSettings) -> str:
 
 
 def _dataset(
-    entries: Sequence[Entry], files: Sequence[object], content: str, settings: ReadSettings
+    entries: Sequence[Entry],
+    files: Sequence[object],
+    content: str,
+    settings: ReadSettings,
+    again: Batches,
+    *more: str,
 ) -> Dataset:
     name, bad = settings.source, sum(entry.bad for entry in entries)
     if not (filled := [entry for entry in entries if entry.rows]):
@@ -141,6 +149,8 @@ def _dataset(
         per_sample=fields.per_sample,
     )
     dataset = _of_tokens(index, fields, name) if filled[0].has_tokens else _of_records(index, name)
+    key = digest(_settings_key(settings), *more)
+    dataset = replace(dataset, scan_records=Rescan(key, again, index, name))
     if all(entry.closing == filled[0].closing for entry in filled):
         dataset = replace(dataset, closing=tuple(filled[0].closing))
     return dataset.corrected(*(Correction[each] for e in entries for each in e.corrections))

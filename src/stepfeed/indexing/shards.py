@@ -72,6 +72,13 @@ class RecordShards:
     def column(self, name: str, /) -> Column | None:
         return self.numbers(names.NUMBER_PREFIX + name) if name in self._index.numbers else None
 
+    def places(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return the number of each row's file, and its place there."""
+        files, places = (self.numbers(n)[rows].astype(np.int64) for n in (names.FILE, names.PLACE))
+        shards, each = np.unique(self._find(rows)[0], return_inverse=True)
+        first_files = np.array([self._index.shards[n].first_file for n in shards], np.int64)
+        return first_files[each] + files, places
+
     def origin(self, row: int, /) -> str:
         rows = np.array([row])
         file, unit, place = (

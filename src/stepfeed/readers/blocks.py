@@ -21,6 +21,7 @@ class Parsed:
     unit: str = "line"  # what a place counts; "" for a whole file
     bad: list[tuple[int, str]] = field(default_factory=list)  # places that gave no record, and why
     unread: tuple[str, ...] = ()  # numeric columns that were not needed
+    are_cells: bool = False  # its numbers may be text, as in a CSV
     notices: tuple[str, ...] = ()  # for the user, at every start
     corrections: tuple[Correction, ...] = ()  # those that changed how it was read
 

@@ -42,7 +42,7 @@ def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
             if name.casefold() in labels or (name.casefold() in kept and name in header.numbers)
         ]
         for batch, held in in_batches(_records(stream, header, numbers)):
-            batch.unread = tuple(header.numbers)
+            batch.unread, batch.are_cells = tuple(header.numbers), True
             if header.titles and not header.has_field:
                 batch.notices = (f"line {header.line} is taken as the header, below a title",)
             if len(filled(header.cells)) == 1 < len(header.cells) and not header.has_field:

@@ -73,6 +73,8 @@ def columns_for(names: Iterable[str], columns: Sequence[str]) -> list[str]:
 
 def needed_columns(columns: Sequence[str], settings: ReadSettings) -> list[str]:
     """Return the columns that are worth reading: all, if an error will have to list them."""
+    if settings.only_field is not None:
+        return columns_for([settings.only_field], columns) or list(columns)
     wanted = [name for names in settings.wanted_fields for name in names]
     others = [*settings.columns, *(settings.keep or ())]
     lacks_one = not all(columns_for([name], columns) for name in others)

@@ -12,7 +12,7 @@ from stepfeed._corrections import Correction
 from stepfeed._types import Ints
 from stepfeed.collate.fields import SAMPLES_THAT_DECIDE, TokenFields, may_be_per_token
 from stepfeed.errors import DataError, StepfeedError, failure
-from stepfeed.stores.protocol import Column, RowList, Store
+from stepfeed.stores.protocol import Column, RecordScan, RowList, Store
 from stepfeed.stores.tokens import TokenStore
 
 _EPISODE_METHODS = ("episode_count", "episode_rows", "episodes_of")
@@ -39,6 +39,7 @@ class Dataset:
     read_spans: Callable[[Ints, Ints, Ints], list[Any]] | None = None
     read_one: Callable[[int, int], Any] | None = None  # of a row and a seed, by the user's code
     takes_seed: bool = False
+    scan_records: RecordScan | None = None  # if its samples lack their records' fields
 
     # What its samples are, if that is known before a step needs one.
     head: Sequence[Any] | None = None  # the first samples
@@ -121,6 +122,11 @@ class Dataset:
     def column(self, name: str) -> Column | None:
         column: Column | None = self._ask("column", None, name)
         return column
+
+    def field_reader(self, name: str) -> Callable[[Ints], Any] | None:
+        """Return a `read` that may leave out all other fields, and may give an Arrow table."""
+        read: Callable[[Ints], Any] | None = self._ask("field_reader", None, name)
+        return read
 
     def origin(self, row: int) -> str | None:
         origin: str | None = self._ask("origin", None, row)

@@ -1,6 +1,6 @@
 """What stepfeed asks of a source's data: `Store`, and the optional protocols beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -70,6 +70,17 @@ class HasColumns(Protocol):
 
     def column(self, name: str, /) -> Column | None:
         """Return the field with this dotted name, or None if only the samples can tell."""
+
+
+class RecordScan(Protocol):
+    """Goes through the records that a store was made from, one for each row."""
+
+    @property
+    def key(self) -> str:
+        """Changes with the records, where the store's fingerprint may not."""
+
+    def __call__(self, name: str, /) -> Iterable[tuple[Any, bool]]:
+        """Yield lists or Arrow tables with at least this field, and whether they are of a CSV."""
 
 
 @runtime_checkable

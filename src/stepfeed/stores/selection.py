@@ -28,6 +28,7 @@ def select(parent: Dataset, rows: Ints, fingerprint: str, **losses: int) -> Data
         token_store=None,
         read_spans=through(parent.read_spans),
         read_one=through(parent.read_one),
+        scan_records=None,
     )
     return view if parent.head is None else replace(view, head=view.first_samples(1))
 
@@ -69,6 +70,10 @@ class _Selection:
     def column(self, name: str, /) -> Column | None:
         column = self.parent.column(name)
         return None if column is None else _Mapped(column.__getitem__, self.rows)
+
+    def field_reader(self, name: str, /) -> Callable[[Ints], Any] | None:
+        read = self.parent.field_reader(name)
+        return None if read is None else _Mapped(read, self.rows)
 
     def origin(self, row: int, /) -> str:
         return self.parent.origin(row := int(self.rows[row])) or f"row {row} of the data"

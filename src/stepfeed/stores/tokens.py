@@ -37,6 +37,11 @@ class TokenStore:
     def sizes(self) -> Column:
         return _Sizes(self)
 
+    @property
+    def may_have_labels(self) -> bool:
+        """True until every shard has been seen to have none."""
+        return self._open_shards.may_have_labels
+
     def shard_of(self, row: int) -> tuple[int, int]:
         """Return the shard that holds a row, and the row's number within it."""
         shard = int(np.searchsorted(self._first_rows, row, side="right")) - 1

@@ -1,6 +1,6 @@
 """Opens a Hugging Face dataset, with no copy of its tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
+from stepfeed._types import Ints
 from stepfeed.collate.fields import SAMPLES_THAT_DECIDE, TokenFields
 from stepfeed.collate.tokens import LABEL_FIELDS
 from stepfeed.formats import in_memory
@@ -44,6 +45,14 @@ class _Store(SequenceStore):
             return None
         values: Column = column.to_numpy()
         return values if self._order is None else values[self._order]
+
+    def field_reader(self, name: str, /) -> Callable[[Ints], pa.Table]:
+        names = self._table.column_names
+        table, order = (
+            TableRows(self._table.select(columns_for([name], names) or names)),
+            self._order,
+        )
+        return lambda rows: table.take(rows if order is None else order[rows])
 
 
 def open_dataset(data: Any, settings: ReadSettings) -> Dataset:

@@ -1,7 +1,7 @@
 """Opens tar shards where they lie. The index holds one number for each sample."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -74,7 +74,7 @@ class TarStore:
         return stops - starts
 
     def origin(self, row: int, /) -> str:
-        sample = self._sample(row, with_files=False)
+        sample = self._sample(row, lambda _: False)
         return f"{sample['__url__']}, key {sample['__key__']!r}"
 
     def column(self, name: str, /) -> Column | None:
@@ -83,7 +83,15 @@ class TarStore:
         numbers = cached_array(self._cache, digest(self.version, name), build)
         return None if np.isnan(numbers.min()) else numbers  # the samples will show what is wrong
 
-    def _sample(self, row: int, *, with_files: bool = True) -> dict[str, Any]:
+    def field_reader(self, name: str, /) -> Callable[[Ints], list[Any]]:
+        def is_wanted(extension: str) -> bool:  # all JSON, so that an error can list its fields
+            return extension.endswith("json") or _is_in(name, extension)
+
+        return lambda rows: [_with_json(self._sample(row, is_wanted)) for row in rows.tolist()]
+
+    def _sample(
+        self, row: int, is_wanted: Callable[[str], bool] = lambda _: True
+    ) -> dict[str, Any]:
         if not 0 <= row < len(self):
             raise DataError(f"there is no row {row} among {len(self):,} rows")
         number = int(self._first_rows.searchsorted(row, side="right")) - 1
@@ -92,7 +100,7 @@ class TarStore:
         try:
             with file.open() as stream:
                 found = list(tar.members(stream, int(self._begins[row]), end))
-                files = {member.extension: member.read(stream) for member in found if with_files}
+                files = {m.extension: m.read(stream) for m in found if is_wanted(m.extension)}
         finally:
             self._check(number)
         if len({member.key for member in found}) != 1:
@@ -157,9 +165,16 @@ def _full_digests(files: Sequence[File], settings: ReadSettings) -> list[str]:
 def _parsed(store: TarStore) -> Iterator[list[Any]]:
     for first in range(0, len(store), _ROWS_A_BATCH):
         samples = store.read(np.arange(first, min(first + _ROWS_A_BATCH, len(store))))
-        yield [
-            {k: parse_json(v) if k.endswith("json") else v for k, v in s.items()} for s in samples
-        ]
+        yield list(map(_with_json, samples))
+
+
+def _with_json(sample: dict[str, Any]) -> dict[str, Any]:
+    return {k: parse_json(v) if k.endswith("json") else v for k, v in sample.items()}
+
+
+def _is_in(name: str, extension: str) -> bool:
+    """Return whether a dotted name leads into the file with this extension."""
+    return f"{name.lower()}.".startswith(f"{extension}.")
 
 
 def _shard_array(cache: Path, name: str | None, shard: _Shard) -> NDArray[Any]:
@@ -197,7 +212,7 @@ def _numbers(name: str, file: File) -> Floats:
     numbers = []
     with file.open() as stream:
         for members in tar.samples(stream):
-            wanted = (m for m in members if f"{name.lower()}.".startswith(f"{m.extension}."))
+            wanted = (m for m in members if _is_in(name, m.extension))
             value = find_field({m.extension: parse_json(m.read(stream)) for m in wanted}, name)
             is_number = isinstance(value, int | float) and abs(value) < 1e308
             numbers.append(value if is_number else np.nan)

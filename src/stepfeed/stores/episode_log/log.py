@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -189,6 +190,11 @@ class EpisodeLog:
             return found
 
         return _LazyColumn(values)
+
+    def field_reader(self, name: str, /) -> Callable[[Ints], Any] | None:
+        if (column := self.column(name)) is not None:
+            return column.__getitem__
+        return partial(self._read, names=(name,)) if name in self._schema() else None
 
     def episodes_of(self, rows: Ints, /) -> Ints:
         rows = as_rows(rows)
