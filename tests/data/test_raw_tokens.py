@@ -94,3 +94,41 @@ def test_a_flat_array_is_warned_of(caplog):
     assert "`dtype` and `eos`" in caplog.text
     with pytest.raises(sf.StepfeedError, match="`eos` does not apply"):
         store_of(TOKENS, eos=0)
+
+
+def write_ds(path, documents, dtype="<u2"):
+    write(
+        path.with_suffix(".ds.index"), np.cumsum(list(map(len, documents)), dtype="<u8").tobytes()
+    )
+    write(path.with_suffix(".ds.metadata"), b"gpt2|2\n6\n6.00 T")
+    return write(path, np.array([token for each in documents for token in each], dtype).tobytes())
+
+
+def test_datatroves_index_gives_the_documents_and_the_type(tmp_path):
+    others = [[70_000, 0, 1], [2]]  # the index counts, and not where an `eos` stands
+    write_ds(tmp_path / "0.ds", DOCUMENTS)
+    write_ds(tmp_path / "1.ds", [])
+    write_ds(tmp_path / "2.ds", others, "<u4")
+    write(tmp_path / "0.ds.loss", b"\1" * 6)
+    for data in (tmp_path, tmp_path / "*", tmp_path / "*.ds"):
+        assert tokens_of(store_of(data)) == DOCUMENTS + others
+    store = store_of(tmp_path / "2.ds", dtype="uint32", eos=0)
+    assert tokens_of(store) == others
+    write_ds(tmp_path / "2.ds", [[70_000], [0, 1, 2]], "<u4")
+    assert store_of(tmp_path / "2.ds", dtype="uint32", eos=0).fingerprint != store.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.ds", TOKENS[:-1].tobytes(), "describes 6 tokens"),
+        ("a.ds.index", struct.pack("<2Q", 3, 5), "describes 5 tokens"),
+        ("a.ds.index", struct.pack("<3Q", 5, 3, 6), "do not end in order"),
+        ("a.ds.loss", b"\1\0\1\1\1\1", "masks some tokens"),
+    ],
+)
+def test_datatroves_files_must_agree(tmp_path, name, content, message):
+    path = write_ds(tmp_path / "a.ds", DOCUMENTS)
+    write(tmp_path / name, content)
+    with pytest.raises(sf.StepfeedError, match=message):
+        store_of(path)

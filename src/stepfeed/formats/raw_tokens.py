@@ -15,6 +15,7 @@ from stepfeed._progress import progress_bar
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
+from stepfeed.formats import datatrove
 from stepfeed.formats.fingerprints import sampled_digest
 from stepfeed.indexing.cache import cached_array
 from stepfeed.storage.compression import compression_of
@@ -34,6 +35,7 @@ class _Array(NamedTuple):
     dtype: np.dtype[Any]
     length: int
     width: int | None = None  # of the rows of a table
+    ends: File | None = None  # datatrove's list of where each document ends
 
     def map(self) -> NDArray[Any]:
         return np.frombuffer(self.file.map(), self.dtype, self.length, self.begin)
@@ -51,11 +53,14 @@ class RawTokens(TokenStore):
 
 
 def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
-    """A sample is a row of a table, or else a document up to `eos`, or else a file."""
+    """A sample is a row of a table, a document by datatrove's index or up to `eos`, or a file."""
+    files = datatrove.token_files(files)
     arrays = [_array_in(file, settings) for file in files]
     types = [array.dtype.str for array in arrays]
     fingerprint = digest("raw tokens", list(map(sampled_digest, files)), types, settings.eos)
-    version = digest(fingerprint, [file.modified for file in files])
+    if indexes := [array.ends for array in arrays if array.ends is not None]:
+        fingerprint = digest(fingerprint, list(map(sampled_digest, indexes)))
+    version = digest(fingerprint, [file.modified for file in (*files, *indexes)])
     table = cached_array(settings.cache, version, partial(_offsets, arrays, settings))
     counts, table = table[-len(files) :], table[: -len(files)]
     store = RawTokens(arrays, np.split(table, np.cumsum(counts)[:-1]), fingerprint)
@@ -65,7 +70,10 @@ def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
 def _array_in(file: File, settings: ReadSettings) -> _Array:
     start, source = file.read(0, 1 << 16), f"source {settings.source!r}: {file}"
     wanted = None if settings.dtype is None else np.dtype(settings.dtype).newbyteorder("<")
-    if start.startswith(b"\x93NUMPY"):
+    if (index := datatrove.index_of(file)) is not None:
+        dtype, length = datatrove.contents(file, index, source)
+        array = _Array(file, 0, dtype if length else wanted or dtype, length, ends=index)
+    elif start.startswith(b"\x93NUMPY"):
         array = _numpy_array(file, start, source)
     elif len(start) >= _LLM_C_HEADER and (
         kind := _LLM_C_TYPES.get(struct.unpack("<2i", start[:8]))
@@ -147,7 +155,9 @@ def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]
 def _ends(array: _Array, eos: int | None, advance: Any) -> Iterator[Ints]:
     if array.width:
         yield np.arange(array.width, array.length + 1, array.width)
-    if eos is None:
+    if array.ends is not None:
+        yield from datatrove.document_ends(array.ends)
+    if eos is None or array.ends is not None:
         return
     with array.file.open() as stream:
         stream.seek(array.begin)
