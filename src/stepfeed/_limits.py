@@ -7,6 +7,10 @@ MAX_RECIPE_VALUES = 1_000_000  # that YAML aliases may expand it to
 MAX_RECIPE_DEPTH = 32
 MAX_FOLDER_DEPTH = 64
 
+MAX_WHERE_CHARACTERS = 100_000
+MAX_WHERE_TERMS = 1_000  # fields and values, besides those in lists
+MAX_WHERE_DEPTH = 32
+
 MAX_TEMPLATE_SOURCE = 1_000_000  # characters of a chat template
 # These three are for rendering one chat.
 MAX_TEMPLATE_OPERATIONS = 2_000_000  # loop turns and filtered items; a call counts as 5

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from stepfeed._samples import EPOCH, Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
@@ -18,11 +16,10 @@ class Gather:
         self._reader = joint_reader([each.token_store for each in datasets])
         self.sources = frozenset(self._copies)  # those that it can read
 
-    def read(self, samples: Samples, micro_batches: Sequence[MicroBatch]) -> list[Any] | None:
-        """Return the data of each micro-batch, or None if some sample is of another source."""
+    def read(self, members: Samples, micro_batches: Sequence[MicroBatch]) -> list[Any] | None:
+        """Return the data of each micro-batch, or None if some member is of another source."""
         if not self.sources:
             return None
-        members = samples[np.concatenate([micro.members for micro in micro_batches])]
         joint, others = members.partition(self._reader.has_store)
         if not all(source in self.sources for source, _ in others):
             return None

@@ -9,10 +9,12 @@ from stepfeed._samples import Samples
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.default import collate_default
 from stepfeed.errors import SettingError, StepfeedError, failure, suggest
+from stepfeed.feed.documents import ConcatLoader, separate_documents
 from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
 from stepfeed.formats.sequences import has_parameter
 from stepfeed.order.order import Order
+from stepfeed.sources.source import OpenSource
 
 Collate = Callable[..., Any]
 
@@ -32,10 +34,15 @@ class Reader:
             )
         self._takes_seeds = [f is not None and has_parameter(f, "seeds") for f in self._collates]
         self._loaders = [
-            Loader(source.dataset, source.contents, self.seed, for_default=function is None)
+            _loader(source, self.seed, for_default=function is None)
             for source, function in zip(order.sources, self._collates, strict=True)
         ]
         self._gather = Gather([source.dataset for source in order.sources])
+        self._separate = {
+            n: source.documents
+            for n, source in enumerate(order.sources)
+            if source.documents and source.documents.separate
+        }
         self._growing = [n for n, source in enumerate(order.sources) if source.dataset.grows]
 
     @property
@@ -48,11 +55,12 @@ class Reader:
         """Return the data of each micro-batch, whose members index `samples`."""
         if not micro_batches:
             return []
-        if self._collates[samples.sources[0]] is None:
-            batches = self._gather.read(samples, micro_batches)
-            if batches is not None:
-                return batches
         members = samples[np.concatenate([micro.members for micro in micro_batches])]
+        if self._collates[samples.sources[0]] is None:
+            batches = self._gather.read(members, micro_batches)
+            if batches is not None:
+                separate_documents(self._separate, members, micro_batches, batches)
+                return batches
         examples, batches, first = self.examples(members), [], 0
         for micro in micro_batches:
             span = slice(first, first + len(micro.members))
@@ -90,7 +98,9 @@ class Reader:
         collate = self._collates[source]  # the feed lets only sources with one collate mix
         try:
             if collate is None:
-                return collate_default(examples, names, micro)
+                data = collate_default(examples, names, micro)
+                separate_documents(self._separate, names, [micro], [data])
+                return data
             if self._takes_seeds[source]:
                 return collate(examples, seeds=sample_seeds(names, self.seed))
             return collate(examples)
@@ -101,6 +111,12 @@ class Reader:
 
     def describe(self, source: int, row: int) -> str:
         return self._loaders[source].dataset.describe(row)
+
+
+def _loader(source: OpenSource, seed: int, for_default: bool) -> Loader:
+    if source.documents is None:
+        return Loader(source.dataset, source.contents, seed, for_default)
+    return ConcatLoader(source.documents, source.contents, seed, for_default)
 
 
 def collates_by_source(

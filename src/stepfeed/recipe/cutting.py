@@ -2,7 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stepfeed.errors import KeyedError
+from stepfeed._settings import BUILT_IN_MEASURES
+from stepfeed.errors import KeyedError, SettingError
+from stepfeed.recipe.tree import keys_of, leaves
+from stepfeed.recipe.where import parse
 
 if TYPE_CHECKING:
     from stepfeed.recipe.model import Recipe, Source
@@ -14,8 +17,60 @@ def setting(recipe: "Recipe", source: "Source", key: str) -> Any:
     return getattr(recipe, key) if own is None else own
 
 
+def separates_documents(recipe: "Recipe", source: "Source") -> bool:
+    is_concat = setting(recipe, source, "oversize") == "concat"
+    return bool(is_concat and setting(recipe, source, "separate_documents"))
+
+
+def view_settings(recipe: "Recipe", source: "Source") -> dict[str, Any]:
+    """Return the keys that choose or cut a source's rows, besides the recipe's own cut, if set."""
+    settings = {
+        "where": source.where and str(parse(source.where)),
+        "holdout": setting(recipe, source, "holdout"),
+        "part": recipe.part != "train" and recipe.part,
+        "separate_documents": separates_documents(recipe, source),
+        "max_length": source.max_length,
+        "oversize": source.oversize,
+    }
+    return {key: value for key, value in settings.items() if value}
+
+
 def check_cutting(recipe: "Recipe") -> None:
-    if recipe.oversize != "error" and recipe.max_length is None:
-        raise KeyedError(("oversize",), f"{recipe.oversize} needs a max_length: give one")
-    if recipe.oversize == "split" and recipe.max_length == 1:
-        raise KeyedError(("max_length",), "must be at least 2 to split, as pieces overlap by 1")
+    sources = leaves(recipe)
+    for name, source in sources.items():
+        _check_source(recipe, source, keys_of(recipe, name))
+    # `held_out` may have left out the sources that it was for.
+    is_unused = all(setting(recipe, each, "oversize") != "concat" for each in sources.values())
+    if recipe.separate_documents and is_unused and recipe.part == "train":
+        raise KeyedError(("separate_documents",), _NEEDS_CONCAT)
+
+
+_NEEDS_CONCAT = "applies only under `oversize: concat`: set that, or remove this"
+
+
+def _check_source(recipe: "Recipe", source: "Source", keys: tuple[str, ...]) -> None:
+    def refusal(key: str, reason: str) -> KeyedError:
+        return KeyedError((key,) if getattr(source, key) is None else (*keys, key), reason)
+
+    oversize, max_length = (setting(recipe, source, key) for key in ("oversize", "max_length"))
+    if oversize != "error" and max_length is None:
+        raise refusal("oversize", f"{oversize} needs a max_length: give one")
+    if oversize in ("split", "concat") and max_length == 1:
+        raise refusal("max_length", f"must be at least 2 to {oversize}, as pieces overlap by 1")
+    if source.separate_documents and oversize != "concat":
+        raise refusal("separate_documents", _NEEDS_CONCAT)
+    if oversize == "concat" and source.window is not None:
+        raise refusal(
+            "window", "does not go with `oversize: concat`: give the source `oversize: split`"
+        )
+    if oversize == "concat" and recipe.blend.by not in BUILT_IN_MEASURES:
+        raise refusal(
+            "oversize",
+            "concat joins rows, so `blend.by` cannot go by a row's field: set oversize to split, "
+            "or blend by tokens, targets or samples",
+        )
+    if source.where is not None:
+        try:
+            parse(source.where)
+        except SettingError as error:
+            raise refusal("where", str(error)) from None

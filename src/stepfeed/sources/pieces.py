@@ -4,7 +4,7 @@ Pieces are numbered in the order of their rows. Only rows that are split or skip
 which is mapped from a file when it is large.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from stepfeed.indexing.cache import cached_array
 from stepfeed.stores.protocol import Column, RowList
 
 _CHUNK = 2**17
-_CACHED_FROM = 2**20  # rows; fewer take a few milliseconds to survey
+CACHED_FROM = 2**20  # rows; fewer take a few milliseconds to survey
 _PROBES = 1024
 
 
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
     tokens: int
     oversize: int  # rows over max_length
     dropped_tokens: int
-    longest: int  # of the rows, before any cut
+    longest: int  # of the rows, before any cut; under concat, of the samples
     longest_row: int
 
 
@@ -72,7 +72,7 @@ class Pieces:
 
     def chunks(self, size: int = _CHUNK) -> Iterator[tuple[Ints, Ints, Ints]]:
         """Locate every piece in order, in bounded memory."""
-        return map(self.locate, _in_chunks(len(self), size))
+        return map(self.locate, in_chunks(len(self), size))
 
 
 def rows_at(rows: range | RowList, positions: Ints) -> Ints:
@@ -81,41 +81,55 @@ def rows_at(rows: range | RowList, positions: Ints) -> Ints:
     return rows[positions]
 
 
+def size_chunks(sizes: Column, rows: range | RowList) -> Iterator[Ints]:
+    return (sizes[rows_at(rows, positions)] for positions in in_chunks(len(rows), _CHUNK))
+
+
 def surveyed(
     sizes: Column,
     rows: range | RowList,
     policy: OversizePolicy,
+    chunks: Iterable[Ints] | None = None,
     cache: Path | None = None,
-    key: str = "",
+    key: str | None = None,
 ) -> Pieces:
-    """Go through the sizes of `rows`. With a cache, many rows are gone through only once."""
-    saved_as = None
-    if cache is not None and len(rows) > _CACHED_FROM:
-        # The probe guards against a store whose fingerprint stays when its sizes change.
-        probe = sizes[rows_at(rows, np.arange(_PROBES) * (len(rows) // _PROBES))].tolist()
-        saved_as = digest("piece ends", key, len(rows), probe, policy.max_length, policy.oversize)
-    packed = cached_array(cache, saved_as, lambda: _survey(sizes, rows, policy))
+    """Go through the sizes of `rows`, or `chunks` of them. With a key, that is done only once."""
+    chunks = size_chunks(sizes, rows) if chunks is None else chunks
+    saved_as = survey_key(sizes, rows, key, "piece ends", policy.max_length, policy.oversize)
+    packed = cached_array(cache, saved_as, lambda: _survey(chunks, rows, policy))
     end = -len(Survey._fields)
     table, survey = packed[:end].reshape(-1, 2), Survey(*packed[end:].tolist())
     return Pieces(sizes, rows, policy, survey, table if len(table) > 2 else None)
 
 
-def _survey(sizes: Column, rows: range | RowList, policy: OversizePolicy) -> Iterator[Ints]:
+def survey_key(
+    sizes: Column, rows: range | RowList, key: str | None, kind: str, *settings: object
+) -> str | None:
+    """Return the name under which a pass over some sizes is cached."""
+    if key is None or not len(rows):
+        return None
+    # The probe guards against a store whose fingerprint stays when its sizes change.
+    probe = sizes[rows_at(rows, np.arange(_PROBES) * (len(rows) // _PROBES))].tolist()
+    return digest(kind, key, len(rows), probe, *settings)
+
+
+def _survey(
+    chunks: Iterable[Ints], rows: range | RowList, policy: OversizePolicy
+) -> Iterator[Ints]:
     """Yield the table of `Pieces`, flat and a chunk at a time, and then the fields of `Survey`."""
     limit = policy.limit
-    extra_pieces = tokens = oversize = dropped = longest = longest_row = 0
+    extra_pieces = tokens = oversize = dropped = longest = longest_at = done = 0
     yield np.array([-1, 0], np.int64)
-    for positions in _in_chunks(len(rows), _CHUNK):
-        chunk_rows = rows_at(rows, positions)
-        chunk = sizes[chunk_rows]
+    for chunk in filter(len, chunks):
+        first, done = done, done + len(chunk)
         tokens += int(chunk.sum())
         largest = int(chunk.argmax())
         if chunk[largest] > longest:
-            longest, longest_row = int(chunk[largest]), int(chunk_rows[largest])
+            longest, longest_at = int(chunk[largest]), first + largest
         if limit is None or chunk[largest] <= limit:
             continue
-        over = chunk > limit
-        positions, lengths = positions[over], chunk[over]
+        over = np.flatnonzero(chunk > limit)
+        positions, lengths = first + over, chunk[over]
         oversize += len(lengths)
         if policy.oversize == "truncate":
             dropped += int((lengths - limit).sum())
@@ -129,9 +143,10 @@ def _survey(sizes: Column, rows: range | RowList, policy: OversizePolicy) -> Ite
         yield np.column_stack([positions, positions + 1 + extra_pieces + extras.cumsum()]).ravel()
         extra_pieces += int(extras.sum())
     pieces = len(rows) + extra_pieces
+    longest_row = int(rows_at(rows, np.array([longest_at]))[0]) if len(rows) else 0
     survey = Survey(pieces, tokens - dropped, oversize, dropped, longest, longest_row)
     yield np.array([len(rows), pieces + 1, *survey], np.int64)
 
 
-def _in_chunks(count: int, size: int) -> Iterator[Ints]:
+def in_chunks(count: int, size: int) -> Iterator[Ints]:
     return (np.arange(first, min(first + size, count)) for first in range(0, count, size))

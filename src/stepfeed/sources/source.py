@@ -3,28 +3,47 @@
 import logging
 from concurrent.futures import Executor
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from stepfeed._digest import digest
 from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
+from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
+from stepfeed.recipe.cutting import separates_documents, setting, view_settings
 from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
+from stepfeed.recipe.where import parse
 from stepfeed.sources.closing import closed_when_cut
+from stepfeed.sources.concat import Concatenation, concatenated
 from stepfeed.sources.contents import Contents
+from stepfeed.sources.documents import Documents
+from stepfeed.sources.kept_rows import Columns, KeptRows, RowFilter
 from stepfeed.sources.numbers import How, numbers_of
-from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
+from stepfeed.sources.pieces import CACHED_FROM, OversizePolicy, Pieces, surveyed
 from stepfeed.sources.trained import Trained, count_trained, few_targets
 from stepfeed.sources.views import VIEWS
-from stepfeed.stores.protocol import Column
+from stepfeed.stores.protocol import Column, RowList
 from stepfeed.tokenization.warnings import CAUSES
 
 _READ_AS_GIVEN = ("field", "sizes", "format", "split", "dtype", "eos", "document", "bad_records")
 # What each policy is called once it has been applied.
 _APPLIED = {"split": "split", "truncate": "truncated", "skip": "skipped"}
+_UNCUT = OversizePolicy(None, "error")
+
+
+class Left(NamedTuple):
+    """What is left of a source after one of its views."""
+
+    rows: int
+    tokens: int  # each once, though pieces overlap
+
+
+class NothingHeldOutError(DataError):
+    """A run over the held-out rows has a source with none."""
 
 
 class OpenSource:
@@ -39,7 +58,10 @@ class OpenSource:
         self.name = name
         self.spec = spec
         self.recipe = recipe
-        self.policy = OversizePolicy(recipe.max_length, recipe.oversize)
+        self.policy = OversizePolicy(
+            *(setting(recipe, spec, k) for k in ("max_length", "oversize"))
+        )
+        self.view_settings = view_settings(recipe, spec)
         self.settings = settings = _read_settings(recipe, name, spec, executor, verify)
         dataset = open_data(spec.data, settings)
         for view in VIEWS:
@@ -48,6 +70,13 @@ class OpenSource:
         self.sizes = dataset.sizes
         self.contents = Contents(dataset, settings.keep)
         self.targets = self.contents.targets
+        self.documents: Documents | None = None  # under concat
+        self._filter = RowFilter(
+            Columns(dataset, spec.sizes, settings.cache),
+            where=None if spec.where is None else parse(spec.where),
+            holdout=setting(recipe, spec, "holdout"),
+            takes_held_out=recipe.part == "held_out",
+        )
         # What is known before the run: nothing, of a window over a store that grows.
         self.pieces: Pieces | None = None
         self.extent = 0
@@ -56,6 +85,10 @@ class OpenSource:
         if spec.window is None or not dataset.grows:
             self.extent = dataset.episode_count()
             self.pieces = self.first_episodes(self.extent)
+            if isinstance(self.pieces, Concatenation):
+                separate = separates_documents(recipe, spec)
+                self.documents = Documents(dataset, self.contents, self.pieces, separate)
+                self.dataset, self.targets = self.documents.view(), self.documents.targets
             self._check_pieces(self.pieces)
             if dataset.closing and self.losses(self.pieces)["truncated"]:
                 self.dataset = closed_when_cut(dataset)
@@ -71,7 +104,51 @@ class OpenSource:
 
     @cached_property
     def trained(self) -> Trained | None:
-        return count_trained(self.dataset, self.contents, self.pieces)
+        if self.pieces is None or self.documents is None:
+            return count_trained(self.dataset, self.contents, self.pieces)
+        rows = Pieces(self.sizes, self.pieces.rows, _UNCUT)
+        return count_trained(self.documents.dataset, self.contents, rows)
+
+    @cached_property
+    def left_after(self) -> dict[str, Left]:
+        """What there is in "data", and after each of "where", "holdout" and "max_length" in turn.
+
+        A key that is not set is absent. It is empty for a window over a store that grows.
+        """
+        if self.pieces is None or (survey := self.pieces.survey) is None:
+            return {}
+        whole = self._filter
+        filters = {"data": RowFilter(whole.columns)}
+        if whole.where:
+            filters["where"] = RowFilter(whole.columns, whole.where)
+        if whole.holdout:
+            filters["holdout"] = whole
+        left = {}
+        for stage, row_filter in filters.items():
+            uncut = self._surveyed(self.extent, row_filter, _UNCUT)
+            assert uncut.survey is not None
+            left[stage] = rows, tokens = Left(len(uncut.rows), uncut.survey.tokens)
+        if self.policy.max_length is not None:
+            skipped = self.losses(self.pieces)["skipped"]
+            left["max_length"] = Left(rows - skipped, tokens - survey.dropped_tokens)
+        return left
+
+    def spans_of(self, row: int, start: int, stop: int) -> list[tuple[int, int, int]]:
+        """Return the row, start and stop of each document in a sample. Only concat has several."""
+        if self.documents is None:
+            return [(row, start, stop)]
+        spans = self.documents.spans(np.array([row]), np.array([start]), np.array([stop]))
+        return list(zip(*(column.tolist() for column in spans[1:4]), strict=True))
+
+    def samples_with(self, row: int) -> tuple[Ints, Ints, Ints]:
+        """Under concat, return the rows, starts and stops of the samples with a row's tokens."""
+        assert isinstance(self.pieces, Concatenation)
+        numbers = self.pieces.holding(row)
+        return self.pieces.locate(np.arange(numbers.start, numbers.stop))
+
+    def keeps(self, row: int) -> bool:
+        """Return whether `where` and `holdout` leave a row that exists."""
+        return bool(len(self._filter.apply(range(row, row + 1))))
 
     def numbers(self, how: How) -> Column:
         """Return a number for each row, from a field or a function of its sample."""
@@ -82,17 +159,32 @@ class OpenSource:
         """Return the pieces of the first `count` episodes, surveyed."""
         if self.pieces is not None and count == self.extent:
             return self.pieces
-        rows = self.dataset.episode_rows(0, count)
-        if self.spec.sizes is not None and not isinstance(self.spec.sizes, str):
-            return surveyed(self.sizes, rows, self.policy)  # no name tells when these change
+        return self._surveyed(count, self._filter, self.policy)
+
+    def _surveyed(self, episodes: int, row_filter: RowFilter, policy: OversizePolicy) -> Pieces:
+        among = self.dataset.episode_rows(0, episodes)
+        if policy.oversize == "concat" and not isinstance(among, range):
+            raise SettingError(
+                f"source {self.name!r} cannot be joined by `oversize: concat`, since its rows are "
+                "not numbered one after another: give the source an `oversize` of its own"
+            )
+        rows = row_filter.apply(among, may_cache=True)
+        find = concatenated if policy.oversize == "concat" else surveyed
+        chunks, key = row_filter.size_chunks(rows), self._survey_key(among, row_filter)
+        return find(self.sizes, rows, policy, chunks, self.settings.cache, key)
+
+    def _survey_key(self, among: range | RowList, row_filter: RowFilter) -> str | None:
+        if len(among) <= CACHED_FROM or not isinstance(self.spec.sizes, str | None):
+            return None  # it is quick; or no name tells when the sizes change
         key = digest(self.dataset.fingerprint, self.spec.sizes)
-        return surveyed(self.sizes, rows, self.policy, self.settings.cache, key)
+        return row_filter.key and digest(key, row_filter.key) if row_filter.is_set else key
 
     def window_pieces(self, first: int, stop: int) -> Pieces:
-        """Return the pieces of some episodes, in constant time unless rows are to be cut."""
+        """Return the pieces of some episodes, in constant time unless rows are cut or left out."""
         if self._last_window is None or self._last_window[:2] != (first, stop):
             find = Pieces if self.policy.limit is None else surveyed
-            pieces = find(self.sizes, self.dataset.episode_rows(first, stop), self.policy)
+            rows = self._filter.apply(self.dataset.episode_rows(first, stop))
+            pieces = find(self.sizes, rows, self.policy)
             self._last_window = first, stop, pieces
         return self._last_window[2]
 
@@ -101,16 +193,25 @@ class OpenSource:
         counts = dict.fromkeys(_APPLIED.values(), 0)
         if pieces is not None and pieces.survey is not None and pieces.survey.oversize:
             counts[_APPLIED[self.policy.oversize]] = pieces.survey.oversize
-        return counts | self.dataset.losses()
+        return (
+            counts
+            | self._filter.losses(None if pieces is None else pieces.rows)
+            | self.dataset.losses()
+        )
 
     def splits_well(self, row: int) -> bool:
         """Return whether a row is plain tokens, of which any piece can be learned alone."""
         sizes = self.sizes[rows := np.array([row])]
-        return bool(self.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
+        return bool(self.contents.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
 
     def check_cuts(self) -> None:
         """Refuse `oversize` on rows that cannot be cut, and warn where pieces will mislead."""
         survey, limit = self.pieces and self.pieces.survey, self.policy.limit
+        if survey and self.documents is not None:
+            # A store that counts the targets of plain tokens is taken at its word, and not read.
+            is_vouched = self.dataset.head is None and self.dataset.count_targets
+            if self.dataset.fields or not (is_vouched and self.splits_well(survey.longest_row)):
+                self.documents.check(survey.longest_row, self.settings.keep)
         if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
             return
         if self._has_checked_cuts or self.splits_well(row := survey.longest_row):
@@ -128,6 +229,11 @@ class OpenSource:
 
     def too_long(self, row: int, size: int, setting: str, limit: int) -> DataError:
         """Return the error for a sample that is over a limit."""
+        if self.documents is not None:
+            return DataError(
+                f"source {self.name!r} has samples of {size:,} tokens, over {setting} {limit:,}: "
+                f"raise it, or set max_length to {limit:,} or less"
+            )
         fix = f"set oversize to {'split, truncate or skip' if self.splits_well(row) else 'skip'}"
         if setting != "max_length":
             fix = f"set max_length to {limit:,} or less and {fix.removeprefix('set ')}"
@@ -145,6 +251,13 @@ class OpenSource:
             if (size := int(stops[worst] - starts[worst])) > limit:
                 raise self.too_long(int(rows[worst]), size, setting, limit)
 
+    def check_packing(self, packed: bool) -> None:
+        if self.documents and self.documents.separate and self.spec.weight != 0 and not packed:
+            raise SettingError(
+                f"source {self.name!r} has `separate_documents`, which a padded layout cannot "
+                "keep apart: use Layout(max_tokens, packed=True)"
+            )
+
     def _warn(self, warning: str) -> None:
         self.warnings.append(f"source {self.name!r} {warning}")
         logging.getLogger("stepfeed").warning(f"stepfeed: {self.warnings[-1]}")
@@ -160,8 +273,29 @@ class OpenSource:
             for warning in few_targets(self.trained, self.policy.oversize) if self.trained else ():
                 self._warn(warning)
 
+    def _check_kept(self, rows: KeptRows, pieces: int) -> None:
+        source, total, left_out = f"source {self.name!r}", len(rows.among), rows.left_out
+        nulls = f"{left_out.null_rows:,} of its {total:,} rows"
+        if not (passed := len(rows) + left_out.held_out):
+            raise DataError(
+                f"{source}: `where` keeps none of its {total:,} rows"
+                + f" ({left_out.null_rows:,} have a null field)" * bool(left_out.null_rows)
+                + f": check {self.spec.where!r:.200} against the data, or remove the source"
+            )
+        if self._filter.takes_held_out and not pieces:
+            raise NothingHeldOutError(
+                f"{source} has no held-out samples among its {passed:,} rows: raise `holdout`, or "
+                "use recipe.held_out(), which leaves such a source out"
+            )
+        if not len(rows):
+            raise DataError(f"{source}: all its {passed:,} rows are held out: lower its `holdout`")
+        if left_out.null_rows:
+            self._warn(f"loses {nulls} to `where`, with a field of it null or missing")
+
     def _check_pieces(self, pieces: Pieces) -> None:
         survey, max_length = pieces.survey, self.policy.max_length
+        if isinstance(pieces.rows, KeptRows) and len(pieces.rows.among):
+            self._check_kept(pieces.rows, len(pieces))
         if survey is None or not len(pieces.rows):
             raise DataError(f"source {self.name!r} has no samples: give it some, or remove it")
         if not survey.pieces:
@@ -196,6 +330,15 @@ def open_sources(
             f"recipe must be a Recipe, not a {type(recipe).__name__}: use Recipe.load for a file"
         )
     return [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
+
+
+def has_held_out(recipe: Recipe, name: str) -> bool:
+    """Open one source of a recipe over held-out rows, and return whether it has any."""
+    try:
+        OpenSource(recipe, name, leaves(recipe)[name])
+    except NothingHeldOutError:
+        return False
+    return True
 
 
 def index(recipe: Recipe, *, executor: Executor | None = None) -> None:
