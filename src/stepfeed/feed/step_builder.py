@@ -47,6 +47,7 @@ def check_layout(order: Order, layout: Layout) -> None:
         raise SettingError(f"layout must be a Layout, such as Layout(8192), not {layout!r}")
     for source in order.sources:
         source.check_fit(*_length_limit(layout))
+        source.check_packing(layout.packed)
 
 
 def lay_out(order: Order, step_range: StepRange, layout: Layout, dp_size: int) -> Plan:
