@@ -1,5 +1,6 @@
 import datetime
 import json
+import operator
 import pickle
 
 import numpy as np
@@ -198,6 +199,18 @@ def test_a_field_that_cannot_be_compared_is_refused(data, message):
 def test_a_bad_expression_is_refused_with_the_recipe(where, message):
     with pytest.raises(sf.StepfeedError, match=rf"sources\.s\.where: .*{message}"):
         recipe_of("no such file", where=where)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1", "i8"])
+def test_numbers_are_compared_by_their_exact_values(dtype):
+    store = Sized([1] * 6)
+    store.column = lambda _: np.array([0, 0.1, 0.7, 1, 3, 255]).astype(dtype)
+    for op in ("lt", "le", "gt", "ge", "ne"):
+        sign = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "ne": "!="}[op]
+        for bound in (-0.5, -1, 0.1, 0.7, 2.5, 3, 255.5, 256, 1e300):
+            holds = [getattr(operator, op)(x, bound) for x in store.column("x").tolist()]
+            rows = rows_of(recipe_of(store, where=f"x {sign} {bound} or x == 1"))
+            assert rows == [row for row in range(6) if holds[row] or row == 3]
 
 
 def compared(op, a, b):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from stepfeed._limits import MAX_WHERE_CHARACTERS, MAX_WHERE_DEPTH, MAX_WHERE_TERMS
 from stepfeed.errors import SettingError
 
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+_COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _KEYWORDS = ("and", "or", "not", "in", "true", "false", "is", "null", "none")
 _NAME = r"[^\W\d]\w*(?:\.\w+)*"
 _TOKEN = re.compile(
@@ -121,7 +121,7 @@ class _Parser:
             return Node("not", (Node("in", (left,), self._list()),))
         if self._take("in"):
             return Node("in", (left,), self._list())
-        while op := self._take(*COMPARISONS):
+        while op := self._take(*_COMPARISONS):
             tests.append(Node(op, (left, left := self._sum())))
         return _all_of("and", tests or [left])
 

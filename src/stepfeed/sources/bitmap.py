@@ -1,6 +1,6 @@
 """A bitmap with rank and select: how many bits are set before a place, and where the k-th is."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,10 +40,6 @@ def packed(mask: NDArray[np.bool_]) -> Words:
     return words
 
 
-def unpacked(words: Words, count: int) -> NDArray[np.bool_]:
-    return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(np.bool_)
-
-
 @kernel_helper
 def _popcount(word: np.uint64) -> int:
     """LLVM makes one instruction of this."""
@@ -52,6 +48,11 @@ def _popcount(word: np.uint64) -> int:
     word = (word & pairs) + ((word >> np.uint64(2)) & pairs)
     word = (word + (word >> np.uint64(4))) & np.uint64(0x0F0F0F0F0F0F0F0F)
     return np.int64((word * np.uint64(0x0101010101010101)) >> np.uint64(56))  # type: ignore[return-value]
+
+
+@kernel_helper
+def _lowest_bit(word: np.uint64) -> int:
+    return _popcount(~word & (word - _ONE))
 
 
 @kernel_helper
@@ -79,6 +80,21 @@ def block_counts(words: Words) -> Ints:
 
 
 @kernel
+def compress(words: Words, values: NDArray[Any]) -> Ints:
+    """Return the values whose bit is set."""
+    total = 0
+    for word in words:
+        total += _popcount(word)
+    kept, count = np.empty(total, np.int64), np.uint64(0)
+    for index in range(len(words)):
+        word = words[index]
+        while word:
+            kept[count] = values[np.uint64(64 * index + _lowest_bit(word))]
+            word, count = word & (word - _ONE), count + _ONE
+    return kept
+
+
+@kernel
 def _select(words: Words, threshold: np.uint64, flip: np.uint64, ranks: Ints, wanted: Ints) -> Ints:
     places, index, word = np.empty(len(wanted), np.int64), 0, np.uint64(0)
     for at in range(len(wanted)):
@@ -93,7 +109,7 @@ def _select(words: Words, threshold: np.uint64, flip: np.uint64, ranks: Ints, wa
                 word = _word(words, threshold, flip, index)
             for _ in range(before):
                 word &= word - _ONE
-        places[at] = 64 * index + _popcount(~word & (word - _ONE))
+        places[at] = 64 * index + _lowest_bit(word)
         word &= word - _ONE
     return places
 

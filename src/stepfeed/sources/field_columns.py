@@ -17,7 +17,7 @@ from stepfeed.sources.field_values import NUMBER, FieldParser, TextCellError, Va
 from stepfeed.sources.pieces import in_chunks
 from stepfeed.stores.dataset import Dataset
 
-CHUNK = 2**18  # rows
+CHUNK = 2**20  # rows
 _ROWS_A_READ = 64  # few, since a sample may be a video
 _FORMAT = 1
 

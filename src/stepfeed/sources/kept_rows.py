@@ -153,8 +153,7 @@ class RowFilter:
             return
         for first, part in _parts(rows.among):
             words = rows.bitmap.bits.words[first // 64 : (first + CHUNK) // 64]
-            sizes = self.columns.read(_SIZE, part)[0].data
-            yield sizes.take(np.flatnonzero(bitmap.unpacked(words, len(part)))).astype(np.int64)
+            yield bitmap.compress(words, self.columns.read(_SIZE, part)[0].data)
 
     @property
     def _flip(self) -> np.uint64:

@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepfeed.errors import SettingError
-from stepfeed.recipe.where import COMPARISONS, Node
+from stepfeed.recipe.where import Node
 from stepfeed.sources.field_values import BOOLEAN, KINDS, NUMBER, TEXT, Mask, Values
 
-_COMPARE = dict(
-    zip(
-        COMPARISONS,
-        (getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")),
-        strict=True,
-    )
-)
+_COMPARE: dict[str, Callable[[Any, Any], Mask]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 class Evaluation:
@@ -54,20 +55,20 @@ class Evaluation:
                 return Values(NUMBER, reduce(_add, (t.data for t in terms)), _any_null(terms))
             case "in":
                 return self._is_in(node.operands[0], node.value)
-        return self._compared(_COMPARE[node.op], *node.operands)
+        return self._compared(node.op, *node.operands)
 
-    def _compared(self, compare: Callable[[Any, Any], Mask], left: Node, right: Node) -> Values:
+    def _compared(self, op: str, left: Node, right: Node) -> Values:
         a, b = sides = self._value(left), self._value(right)
         if a.kind is None or b.kind is None:
             return a if a.kind is None else b
         if a.kind != b.kind:
             raise self._unlike(left, a.kind, right, b.kind)
         if a.kind != TEXT:
-            data = compare(*_alike(a.data, b.data))
+            data = _compare_numbers(op, a.data, b.data)
         elif len(a.texts) > 1 < len(b.texts):
-            data = compare(_texts(a)[a.data], _texts(b)[b.data])
+            data = _COMPARE[op](_texts(a)[a.data], _texts(b)[b.data])
         else:  # each distinct text is compared once; the other side's positions are all 0
-            data = compare(_texts(a), _texts(b)).take(a.data + b.data)
+            data = _COMPARE[op](_texts(a), _texts(b)).take(a.data + b.data)
         return Values(BOOLEAN, data, _any_null(sides))
 
     def _is_in(self, node: Node, choices: tuple[Any, ...]) -> Values:
@@ -132,12 +133,17 @@ def _wide(data: NDArray[Any]) -> NDArray[Any]:
     return data.astype(np.float64 if data.dtype.kind == "f" else np.int64, copy=False)
 
 
-def _alike(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Give a constant the column's own type if that holds it, which spares a copy."""
-    with np.errstate(all="ignore"):
-        if len(b) == 1 and (narrow := b.astype(a.dtype)).item() == b.item():
-            return a, narrow
-    return a, b
+def _compare_numbers(op: str, a: NDArray[Any], b: NDArray[Any]) -> Mask:
+    """Compare exactly. A constant is rounded to the column's type, as widening that is slow."""
+    if len(b) == 1 and a.dtype.kind != "b":
+        with np.errstate(all="ignore"):
+            near = b.astype(a.dtype)
+        exact, rounded = b.item(), near.item()
+        if rounded == exact:
+            b = near
+        elif op not in ("==", "!=") and abs(rounded - exact) < 1:  # no value lies between the two
+            b, op = near, op[0] + "=" * ((rounded > exact) == (op[0] == ">"))
+    return _COMPARE[op](a, b)
 
 
 def _add(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
