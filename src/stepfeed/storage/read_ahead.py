@@ -64,6 +64,13 @@ def in_order(files: Sequence[Any]) -> Iterator[None]:
         advise("MADV_RANDOM")
 
 
+def always_in_order(array: Any) -> None:
+    """Let the system read ahead in a mapped array that is only ever scanned."""
+    if sys.platform == "linux":
+        begin = array.ctypes.data & -mmap.PAGESIZE
+        madvise()(begin, array.ctypes.data + array.nbytes - begin, mmap.MADV_NORMAL)
+
+
 def page_runs(addresses: Ints, sizes: Ints) -> Spans:
     """Return the runs of whole pages that hold some spans, in order and with none twice."""
     wanted = np.flatnonzero(sizes > 0)
