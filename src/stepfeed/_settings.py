@@ -44,6 +44,7 @@ class ReadSettings:
     document: Literal["file", "line", "paragraph"] = "file"
     bad_records: Literal["error", "skip"] = "error"
     columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for
+    filter_fields: tuple[str, ...] = ()  # those that `where` names, which the index never holds
     only_field: str | None = None  # the index is built, and just this field is wanted now
     keep_text: bool = False  # the blend's function will look at the records
     verify: bool = False  # check the bytes of every file, whatever its size and times say

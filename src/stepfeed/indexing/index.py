@@ -72,7 +72,7 @@ def fingerprint_of(content: str, rows: int, settings: ReadSettings) -> str:
 
 
 def name_left_out(names: Iterable[str], settings: ReadSettings) -> None:
-    unused = sorted(set(names).difference(settings.columns))
+    unused = sorted(set(names).difference(settings.columns, settings.filter_fields))
     if unused and settings.keep != {}:
         _log.warning(
             f"stepfeed: source {settings.source!r}: the fields {unused} are left out of "
