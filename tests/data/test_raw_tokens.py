@@ -114,6 +114,9 @@ def test_datatroves_index_gives_the_documents_and_the_type(tmp_path):
         assert tokens_of(store_of(data)) == DOCUMENTS + others
     store = store_of(tmp_path / "2.ds", dtype="uint32", eos=0)
     assert tokens_of(store) == others
+    for keys, message in [({"eos": 9}, "is nowhere"), ({"dtype": "uint16"}, "holds uint32")]:
+        with pytest.raises(sf.StepfeedError, match=message):
+            store_of(tmp_path / "2.ds", **keys)
     write_ds(tmp_path / "2.ds", [[70_000], [0, 1, 2]], "<u4")
     assert store_of(tmp_path / "2.ds", dtype="uint32", eos=0).fingerprint != store.fingerprint
 

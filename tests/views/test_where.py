@@ -15,7 +15,7 @@ from views.view_kit import held_rows, recipe_of, rows_of, samples_of
 import stepfeed as sf
 from stepfeed.indexing import rescanning, updating
 from stepfeed.recipe.where import parse
-from stepfeed.sources import field_columns, kept_rows, source
+from stepfeed.sources import field_columns, kept_rows, surveys
 
 FIELDS = [
     {"score": 3, "lang": "en", "ok": True, "meta": {"year": 2020}, "low": -0.5},
@@ -97,7 +97,12 @@ def test_windows_over_a_log_draw_only_kept_rows(tmp_path, finished):
     assert sorted(rows_of(recipe)) == [row for row in passing if row not in held]
     assert rows_of(recipe.held_out()) == [row for row in passing if row in held]
     with pytest.raises(sf.StepfeedError, match="did you mean 'move'"):
-        rows_of(recipe_of(log, where="mvoe > 0", window=window))
+        sf.Feed(recipe_of(log, where="mvoe > 0", window=window))
+    if finished:
+        with pytest.raises(sf.StepfeedError, match="keeps none of its 90 rows"):
+            sf.Feed(recipe_of(log, where="move > 9", window=window))
+    log.trim(5)
+    assert rows_of(recipe_of(log, where="move > 2", window=sf.Window(episodes=1, start=8, count=1)))
 
 
 def test_another_threshold_or_field_tokenizes_nothing(tmp_path, monkeypatch):
@@ -131,6 +136,22 @@ def test_skipped_records_shift_no_field(container, tmp_path):
         data = [data.rename(data.with_stem("b")), CONTAINERS[container](records[:3], tmp_path)]
     recipe = recipe_of(data, where="n in [4, 6, 11]", bad_records="skip")
     assert [step.batches[0].data["input_ids"].tolist() for step in sf.Feed(recipe)] == [[[4], [11]]]
+
+
+def test_processes_read_the_field_of_a_large_source(tmp_path, monkeypatch):
+    monkeypatch.setattr(rescanning, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(rescanning, "usable_cores", lambda: 2)
+    for number in range(7):
+        as_jsonl(TOKENS, tmp_path).rename(tmp_path / f"{number}.jsonl")
+    rows = rows_of(recipe_of(tmp_path, where="meta.year >= 2001"))
+    assert rows == [row for row in range(35) if row % 5 in (0, 2, 4)]
+
+
+def test_a_list_is_filtered_by_the_dates_that_it_has_now():
+    for year in (2020, 2021):
+        records = [{"text": "a", "day": datetime.date(year + n, 1, 1)} for n in range(3)]
+        recipe = recipe_of(records, {"tokenizer": "bytes"}, where="day > '2022'")
+        assert rows_of(recipe) == list(range(2022 - year, 3))
 
 
 def test_a_csv_column_is_numbers_only_if_all_of_it_is(tmp_path):
@@ -286,7 +307,7 @@ def test_a_large_source_gives_the_same_samples_from_its_cache(oversize, monkeypa
     store.fingerprint, expected = "other", list(map(samples_of, recipes))
     for module in (field_columns, kept_rows):
         monkeypatch.setattr(module, "CHUNK", 512)
-    monkeypatch.setattr(source, "CACHED_FROM", 100)
+    monkeypatch.setattr(surveys, "CACHED_FROM", 100)
     assert list(map(samples_of, recipes)) == expected
     monkeypatch.setattr(kept_rows.Columns, "read", None)
     assert list(map(samples_of, recipes)) == expected

@@ -136,10 +136,13 @@ def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]
         for array in arrays:
             count, end = 1, 0
             yield np.zeros(1, np.int64)
-            for ends in _ends(array, eos, advance):
-                if len(ends):
-                    count, end, has_eos = count + len(ends), int(ends[-1]), True
-                    yield ends
+            found = filter(len, _ends(array, eos, advance))
+            if array.ends is not None:  # the index decides, and `eos` is only checked
+                has_eos = has_eos or any(map(len, found))
+                found = filter(len, datatrove.document_ends(array.ends))
+            for ends in found:
+                count, end, has_eos = count + len(ends), int(ends[-1]), has_eos or not array.ends
+                yield ends
             if end < array.length:
                 yield np.array([array.length])
             counts.append(count + (end < array.length))
@@ -155,9 +158,7 @@ def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]
 def _ends(array: _Array, eos: int | None, advance: Any) -> Iterator[Ints]:
     if array.width:
         yield np.arange(array.width, array.length + 1, array.width)
-    if array.ends is not None:
-        yield from datatrove.document_ends(array.ends)
-    if eos is None or array.ends is not None:
+    if eos is None:
         return
     with array.file.open() as stream:
         stream.seek(array.begin)

@@ -15,6 +15,7 @@ from stepfeed._types import Ints
 from stepfeed.indexing.cache import cached_array
 from stepfeed.sources.field_values import NUMBER, FieldParser, TextCellError, Values, joined
 from stepfeed.sources.pieces import in_chunks
+from stepfeed.storage.read_ahead import always_in_order
 from stepfeed.stores.dataset import Dataset
 
 CHUNK = 2**20  # rows
@@ -27,6 +28,7 @@ class CachedColumn:
 
     def __init__(self, blob: NDArray[np.uint8]) -> None:
         self._blob = blob
+        always_in_order(blob)
         length = int.from_bytes(blob[-8:].tobytes(), "little")
         self.example, self._chunks = json.loads(blob[-8 - length : -8].tobytes())
         self._last: tuple[int, Values] | None = None  # windows ask for one chunk many times

@@ -72,15 +72,15 @@ class Columns:
         """`sizes` is `Source.sizes`."""
         self.dataset = dataset
         self.cache = cache
-        self._sizes = sizes
+        self.sizes = sizes
         self._opened: dict[Node, CachedColumn] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.dataset, self._sizes, self.cache)  # not the mapped columns
+        return type(self), (self.dataset, self.sizes, self.cache)  # not the mapped columns
 
     def key(self, leaf: Node) -> str | None:
         """Return a name that changes with a column's values, if there is one."""
-        dataset, sizes = self.dataset, self._sizes if leaf == _SIZE else None
+        dataset, sizes = self.dataset, self.sizes if leaf == _SIZE else None
         if not dataset.is_cacheable or not isinstance(sizes, str | None):
             return None
         length = None if dataset.grows else len(dataset)

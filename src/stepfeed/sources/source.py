@@ -3,11 +3,9 @@
 import logging
 from concurrent.futures import Executor
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from stepfeed._digest import digest
 from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
@@ -18,32 +16,29 @@ from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
 from stepfeed.recipe.where import parse
 from stepfeed.sources.closing import closed_when_cut
-from stepfeed.sources.concat import Concatenation, concatenated
+from stepfeed.sources.concat import Concatenation
 from stepfeed.sources.contents import Contents
 from stepfeed.sources.documents import Documents
 from stepfeed.sources.kept_rows import Columns, KeptRows, RowFilter
 from stepfeed.sources.numbers import How, numbers_of
-from stepfeed.sources.pieces import CACHED_FROM, OversizePolicy, Pieces, surveyed
+from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
+from stepfeed.sources.surveys import (
+    UNCUT,
+    Left,
+    NothingHeldOutError,
+    check_growing,
+    check_kept,
+    left_after,
+    pieces_of,
+)
 from stepfeed.sources.trained import Trained, count_trained, few_targets
 from stepfeed.sources.views import VIEWS
-from stepfeed.stores.protocol import Column, RowList
+from stepfeed.stores.protocol import Column
 from stepfeed.tokenization.warnings import CAUSES
 
 _READ_AS_GIVEN = ("field", "sizes", "format", "split", "dtype", "eos", "document", "bad_records")
 # What each policy is called once it has been applied.
 _APPLIED = {"split": "split", "truncate": "truncated", "skip": "skipped"}
-_UNCUT = OversizePolicy(None, "error")
-
-
-class Left(NamedTuple):
-    """What is left of a source after one of its views."""
-
-    rows: int
-    tokens: int  # each once, though pieces overlap
-
-
-class NothingHeldOutError(DataError):
-    """A run over the held-out rows has a source with none."""
 
 
 class OpenSource:
@@ -93,6 +88,8 @@ class OpenSource:
             if dataset.closing and self.losses(self.pieces)["truncated"]:
                 self.dataset = closed_when_cut(dataset)
             self._check_targets(self.pieces)
+        elif spec.where is not None:
+            check_growing(self._filter, spec.window.start)
         self._last_window: tuple[int, int, Pieces] | None = None
 
     @property
@@ -106,7 +103,7 @@ class OpenSource:
     def trained(self) -> Trained | None:
         if self.pieces is None or self.documents is None:
             return count_trained(self.dataset, self.contents, self.pieces)
-        rows = Pieces(self.sizes, self.pieces.rows, _UNCUT)
+        rows = Pieces(self.sizes, self.pieces.rows, UNCUT)
         return count_trained(self.documents.dataset, self.contents, rows)
 
     @cached_property
@@ -115,23 +112,7 @@ class OpenSource:
 
         A key that is not set is absent. It is empty for a window over a store that grows.
         """
-        if self.pieces is None or (survey := self.pieces.survey) is None:
-            return {}
-        whole = self._filter
-        filters = {"data": RowFilter(whole.columns)}
-        if whole.where:
-            filters["where"] = RowFilter(whole.columns, whole.where)
-        if whole.holdout:
-            filters["holdout"] = whole
-        left = {}
-        for stage, row_filter in filters.items():
-            uncut = self._surveyed(self.extent, row_filter, _UNCUT)
-            assert uncut.survey is not None
-            left[stage] = rows, tokens = Left(len(uncut.rows), uncut.survey.tokens)
-        if self.policy.max_length is not None:
-            skipped = self.losses(self.pieces)["skipped"]
-            left["max_length"] = Left(rows - skipped, tokens - survey.dropped_tokens)
-        return left
+        return {} if self.pieces is None else left_after(self._filter, self.extent, self.pieces)
 
     def spans_of(self, row: int, start: int, stop: int) -> list[tuple[int, int, int]]:
         """Return the row, start and stop of each document in a sample. Only concat has several."""
@@ -159,25 +140,7 @@ class OpenSource:
         """Return the pieces of the first `count` episodes, surveyed."""
         if self.pieces is not None and count == self.extent:
             return self.pieces
-        return self._surveyed(count, self._filter, self.policy)
-
-    def _surveyed(self, episodes: int, row_filter: RowFilter, policy: OversizePolicy) -> Pieces:
-        among = self.dataset.episode_rows(0, episodes)
-        if policy.oversize == "concat" and not isinstance(among, range):
-            raise SettingError(
-                f"source {self.name!r} cannot be joined by `oversize: concat`, since its rows are "
-                "not numbered one after another: give the source an `oversize` of its own"
-            )
-        rows = row_filter.apply(among, may_cache=True)
-        find = concatenated if policy.oversize == "concat" else surveyed
-        chunks, key = row_filter.size_chunks(rows), self._survey_key(among, row_filter)
-        return find(self.sizes, rows, policy, chunks, self.settings.cache, key)
-
-    def _survey_key(self, among: range | RowList, row_filter: RowFilter) -> str | None:
-        if len(among) <= CACHED_FROM or not isinstance(self.spec.sizes, str | None):
-            return None  # it is quick; or no name tells when the sizes change
-        key = digest(self.dataset.fingerprint, self.spec.sizes)
-        return row_filter.key and digest(key, row_filter.key) if row_filter.is_set else key
+        return pieces_of(self._filter, count, self.policy)
 
     def window_pieces(self, first: int, stop: int) -> Pieces:
         """Return the pieces of some episodes, in constant time unless rows are cut or left out."""
@@ -273,29 +236,15 @@ class OpenSource:
             for warning in few_targets(self.trained, self.policy.oversize) if self.trained else ():
                 self._warn(warning)
 
-    def _check_kept(self, rows: KeptRows, pieces: int) -> None:
-        source, total, left_out = f"source {self.name!r}", len(rows.among), rows.left_out
-        nulls = f"{left_out.null_rows:,} of its {total:,} rows"
-        if not (passed := len(rows) + left_out.held_out):
-            raise DataError(
-                f"{source}: `where` keeps none of its {total:,} rows"
-                + f" ({left_out.null_rows:,} have a null field)" * bool(left_out.null_rows)
-                + f": check {self.spec.where!r:.200} against the data, or remove the source"
-            )
-        if self._filter.takes_held_out and not pieces:
-            raise NothingHeldOutError(
-                f"{source} has no held-out samples among its {passed:,} rows: raise `holdout`, or "
-                "use recipe.held_out(), which leaves such a source out"
-            )
-        if not len(rows):
-            raise DataError(f"{source}: all its {passed:,} rows are held out: lower its `holdout`")
-        if left_out.null_rows:
-            self._warn(f"loses {nulls} to `where`, with a field of it null or missing")
-
     def _check_pieces(self, pieces: Pieces) -> None:
         survey, max_length = pieces.survey, self.policy.max_length
-        if isinstance(pieces.rows, KeptRows) and len(pieces.rows.among):
-            self._check_kept(pieces.rows, len(pieces))
+        if isinstance(kept := pieces.rows, KeptRows) and len(kept.among):
+            check_kept(self._filter, kept, len(pieces))
+            if nulls := kept.left_out.null_rows:
+                self._warn(
+                    f"loses {nulls:,} of its {len(kept.among):,} rows to `where`, with a field "
+                    "that is null or missing"
+                )
         if survey is None or not len(pieces.rows):
             raise DataError(f"source {self.name!r} has no samples: give it some, or remove it")
         if not survey.pieces:
@@ -354,6 +303,7 @@ def _read_settings(
 ) -> ReadSettings:
     by = recipe.blend.by
     columns = (None if by in BUILT_IN_MEASURES else by, spec.sizes)
+    in_where = () if spec.where is None else parse(spec.where).leaves()
     return ReadSettings(
         source=name,
         cache=(recipe.cache or default_cache()).expanduser().absolute(),
@@ -362,6 +312,7 @@ def _read_settings(
         is_field_given="field" in spec.model_fields_set,
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
+        filter_fields=tuple(leaf.value for leaf in in_where if leaf.op == "field"),
         keep_text=callable(by),
         verify=verify,
         executor=executor,

@@ -135,6 +135,8 @@ def _wide(data: NDArray[Any]) -> NDArray[Any]:
 
 def _compare_numbers(op: str, a: NDArray[Any], b: NDArray[Any]) -> Mask:
     """Compare exactly. A constant is rounded to the column's type, as widening that is slow."""
+    if len(a) < len(b):
+        a, b, op = b, a, op.translate(str.maketrans("<>", "><"))
     if len(b) == 1 and a.dtype.kind != "b":
         with np.errstate(all="ignore"):
             near = b.astype(a.dtype)
