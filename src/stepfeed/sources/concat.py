@@ -101,9 +101,9 @@ def concatenated(
     sizes: Column,
     rows: range | RowList,
     policy: OversizePolicy,
-    chunks: Iterable[Ints],
     cache: Path,
     key: str | None,
+    chunks: Iterable[Ints],
 ) -> Concatenation:
     """`chunks` are the sizes of `rows`, in order. With a key, many are gone through only once."""
     stride, length = _stride_of(len(rows)), policy.max_length or 2

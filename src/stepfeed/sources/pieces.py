@@ -89,9 +89,9 @@ def surveyed(
     sizes: Column,
     rows: range | RowList,
     policy: OversizePolicy,
-    chunks: Iterable[Ints] | None = None,
     cache: Path | None = None,
     key: str | None = None,
+    chunks: Iterable[Ints] | None = None,
 ) -> Pieces:
     """Go through the sizes of `rows`, or `chunks` of them. With a key, that is done only once."""
     chunks = size_chunks(sizes, rows) if chunks is None else chunks

@@ -40,7 +40,7 @@ def pieces_of(row_filter: RowFilter, episodes: int, policy: OversizePolicy) -> P
         key = row_filter.key and digest(key, row_filter.key)
     rows = row_filter.apply(among, may_cache=True)
     find = concatenated if policy.oversize == "concat" else surveyed
-    return find(dataset.sizes, rows, policy, row_filter.size_chunks(rows), columns.cache, key)
+    return find(dataset.sizes, rows, policy, columns.cache, key, row_filter.size_chunks(rows))
 
 
 def left_after(whole: RowFilter, episodes: int, pieces: Pieces) -> dict[str, Left]:
