@@ -162,7 +162,7 @@ def test_a_csv_column_is_numbers_only_if_all_of_it_is(tmp_path):
         return rows_of(recipe_of(path, {"tokenizer": "bytes"}, where=where))
 
     assert [rows("n != 0"), rows("zip == '01234'"), rows("not ok")] == [[0, 2], [0], [1]]
-    with pytest.raises(sf.StepfeedError, match=r"mixed is text \('3,5' in row 1\)"):
+    with pytest.raises(sf.StepfeedError, match=r"mixed is text \('3,5' in row 1\).*mend the data"):
         rows("mixed > 1")
 
 

@@ -91,10 +91,13 @@ class Evaluation:
         return values
 
     def _unlike(self, left: Node, kind: str, right: Node, other: str) -> SettingError:
+        fix = "write text in quotes, and numbers, true and false without"
+        if any(node.op == "field" and own == TEXT for node, own in ((left, kind), (right, other))):
+            # Quotes around a number would compare it letter by letter.
+            fix = "if that value is not meant as text, mend the data; else compare it with 'text'"
         return self._refusal(
             f"{self._described(left, kind)} and {self._described(right, other)}, so they cannot "
-            "be compared: write text in quotes, and numbers, true and false without; or mend the "
-            "data"
+            f"be compared: {fix}"
         )
 
     def _described(self, node: Node, kind: str) -> str:
