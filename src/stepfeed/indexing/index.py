@@ -17,6 +17,7 @@ from stepfeed.indexing import shard_format
 from stepfeed.indexing.catalog import Catalog, Entry, shard_path
 from stepfeed.indexing.digests import Digests, source_key
 from stepfeed.indexing.findings import merged_kinds
+from stepfeed.indexing.rescanning import Batches, Rescan, file_batches, record_batches
 from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
 from stepfeed.indexing.tasks import mixed_kinds
 from stepfeed.indexing.updating import Reader, update_files, update_records
@@ -35,7 +36,8 @@ def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> 
     how = _settings_key(settings)
     memo = source_key(how, settings.source, files, settings.cache)
     entries, content = _entries(files, read, Catalog(settings, memo), how, settings)
-    dataset = _dataset(entries, files, content, settings)
+    again = partial(file_batches, files, read, replace(settings, tokenizer=None, executor=None))
+    dataset = _dataset(entries, files, content, settings, again)
     store = cast(RecordShards | TokenShards, dataset.store)
     digests = partial(Digests(settings.cache, memo).find, files, None)
     return with_files(dataset, FileList(files, digests, store.file_of, len(store), _content), settings)
@@ -76,7 +78,8 @@ def index_records(
         with catalog.alone():
             if not _is_current(entries := catalog.check(key)):
                 entries = update_records(key, batches, catalog, settings)
-    return _dataset(entries or [], [f"source {settings.source!r}"], content, settings)
+    again = partial(record_batches, batches)
+    return _dataset(entries or [], [f"source {settings.source!r}"], content, settings, again, *more)
 
 
 def fingerprint_of(content: str, rows: int, settings: ReadSettings) -> str:
@@ -104,7 +107,7 @@ def _fingerprint(content: str, meaning: str, rows: int, has_classes: bool) -> st
 
 
 def name_left_out(names: Iterable[str], settings: ReadSettings) -> None:
-    unused = sorted(set(names).difference(settings.columns))
+    unused = sorted(set(names).difference(settings.columns, settings.filter_fields))
     if unused and settings.keep != {}:
         _log.warning(
             f"stepfeed: source {settings.source!r}: the fields {unused} are left out of "
@@ -147,7 +150,12 @@ def _meaning(settings: ReadSettings) -> str:
 
 
 def _dataset(
-    entries: Sequence[Entry], files: Sequence[object], content: str, settings: ReadSettings
+    entries: Sequence[Entry],
+    files: Sequence[object],
+    content: str,
+    settings: ReadSettings,
+    again: Batches,
+    *more: str,
 ) -> Dataset:
     name, bad = settings.source, sum(entry.bad for entry in entries)
     if not (filled := [entry for entry in entries if entry.rows]):
@@ -175,6 +183,8 @@ def _dataset(
         per_sample=fields.per_sample,
     )
     dataset = _of_tokens(index, fields, name) if filled[0].has_tokens else _of_records(index, name)
+    key = digest(_settings_key(settings), *more)
+    dataset = replace(dataset, scan_records=Rescan(key, again, index, name))
     if all(entry.closing == filled[0].closing for entry in filled):
         dataset = replace(dataset, closing=tuple(filled[0].closing))
     return dataset.corrected(*(Correction[each] for e in entries for each in e.corrections))

@@ -6,17 +6,31 @@ from functools import cached_property
 
 import numpy as np
 
-from stepfeed._digest import digest
 from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
+from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
+from stepfeed.recipe.cutting import separates_documents, setting, view_settings
 from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
+from stepfeed.recipe.where import parse
 from stepfeed.sources.closing import closed_when_cut
+from stepfeed.sources.concat import Concatenation
 from stepfeed.sources.contents import Contents
+from stepfeed.sources.documents import Documents
+from stepfeed.sources.kept_rows import Columns, KeptRows, RowFilter
 from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
+from stepfeed.sources.surveys import (
+    UNCUT,
+    Left,
+    NothingHeldOutError,
+    check_growing,
+    check_kept,
+    left_after,
+    pieces_of,
+)
 from stepfeed.sources.trained import Trained, count_trained, few_targets
 from stepfeed.sources.views import VIEWS
 from stepfeed.stores.protocol import Column
@@ -39,7 +53,10 @@ class OpenSource:
         self.name = name
         self.spec = spec
         self.recipe = recipe
-        self.policy = OversizePolicy(recipe.max_length, recipe.oversize)
+        self.policy = OversizePolicy(
+            *(setting(recipe, spec, k) for k in ("max_length", "oversize"))
+        )
+        self.view_settings = view_settings(recipe, spec)
         self.settings = settings = _read_settings(recipe, name, spec, executor, verify)
         dataset = open_data(spec.data, settings)
         for view in VIEWS:
@@ -48,6 +65,13 @@ class OpenSource:
         self.sizes = dataset.sizes
         self.contents = Contents(dataset, settings.keep)
         self.targets = self.contents.targets
+        self.documents: Documents | None = None  # under concat
+        self._filter = RowFilter(
+            Columns(dataset, spec.sizes, settings.cache),
+            where=None if spec.where is None else parse(spec.where),
+            holdout=setting(recipe, spec, "holdout"),
+            takes_held_out=recipe.part == "held_out",
+        )
         # What is known before the run: nothing, of a window over a store that grows.
         self.pieces: Pieces | None = None
         self.extent = 0
@@ -56,10 +80,16 @@ class OpenSource:
         if spec.window is None or not dataset.grows:
             self.extent = dataset.episode_count()
             self.pieces = self.first_episodes(self.extent)
+            if isinstance(self.pieces, Concatenation):
+                separate = separates_documents(recipe, spec)
+                self.documents = Documents(dataset, self.contents, self.pieces, separate)
+                self.dataset, self.targets = self.documents.view(), self.documents.targets
             self._check_pieces(self.pieces)
             if dataset.closing and self.losses(self.pieces)["truncated"]:
                 self.dataset = closed_when_cut(dataset)
             self._check_targets(self.pieces)
+        elif spec.where is not None:
+            check_growing(self._filter, spec.window.start)
         self._last_window: tuple[int, int, Pieces] | None = None
 
     @property
@@ -71,7 +101,35 @@ class OpenSource:
 
     @cached_property
     def trained(self) -> Trained | None:
-        return count_trained(self.dataset, self.contents, self.pieces)
+        if self.pieces is None or self.documents is None:
+            return count_trained(self.dataset, self.contents, self.pieces)
+        rows = Pieces(self.sizes, self.pieces.rows, UNCUT)
+        return count_trained(self.documents.dataset, self.contents, rows)
+
+    @cached_property
+    def left_after(self) -> dict[str, Left]:
+        """What there is in "data", and after each of "where", "holdout" and "max_length" in turn.
+
+        A key that is not set is absent. It is empty for a window over a store that grows.
+        """
+        return {} if self.pieces is None else left_after(self._filter, self.extent, self.pieces)
+
+    def spans_of(self, row: int, start: int, stop: int) -> list[tuple[int, int, int]]:
+        """Return the row, start and stop of each document in a sample. Only concat has several."""
+        if self.documents is None:
+            return [(row, start, stop)]
+        spans = self.documents.spans(np.array([row]), np.array([start]), np.array([stop]))
+        return list(zip(*(column.tolist() for column in spans[1:4]), strict=True))
+
+    def samples_with(self, row: int) -> tuple[Ints, Ints, Ints]:
+        """Under concat, return the rows, starts and stops of the samples with a row's tokens."""
+        assert isinstance(self.pieces, Concatenation)
+        numbers = self.pieces.holding(row)
+        return self.pieces.locate(np.arange(numbers.start, numbers.stop))
+
+    def keeps(self, row: int) -> bool:
+        """Return whether `where` and `holdout` leave a row that exists."""
+        return bool(len(self._filter.apply(range(row, row + 1))))
 
     def numbers(self, how: How) -> Column:
         """Return a number for each row, from a field or a function of its sample."""
@@ -82,17 +140,14 @@ class OpenSource:
         """Return the pieces of the first `count` episodes, surveyed."""
         if self.pieces is not None and count == self.extent:
             return self.pieces
-        rows = self.dataset.episode_rows(0, count)
-        if self.spec.sizes is not None and not isinstance(self.spec.sizes, str):
-            return surveyed(self.sizes, rows, self.policy)  # no name tells when these change
-        key = digest(self.dataset.fingerprint, self.spec.sizes)
-        return surveyed(self.sizes, rows, self.policy, self.settings.cache, key)
+        return pieces_of(self._filter, count, self.policy)
 
     def window_pieces(self, first: int, stop: int) -> Pieces:
-        """Return the pieces of some episodes, in constant time unless rows are to be cut."""
+        """Return the pieces of some episodes, in constant time unless rows are cut or left out."""
         if self._last_window is None or self._last_window[:2] != (first, stop):
             find = Pieces if self.policy.limit is None else surveyed
-            pieces = find(self.sizes, self.dataset.episode_rows(first, stop), self.policy)
+            rows = self._filter.apply(self.dataset.episode_rows(first, stop))
+            pieces = find(self.sizes, rows, self.policy)
             self._last_window = first, stop, pieces
         return self._last_window[2]
 
@@ -101,16 +156,25 @@ class OpenSource:
         counts = dict.fromkeys(_APPLIED.values(), 0)
         if pieces is not None and pieces.survey is not None and pieces.survey.oversize:
             counts[_APPLIED[self.policy.oversize]] = pieces.survey.oversize
-        return counts | self.dataset.losses()
+        return (
+            counts
+            | self._filter.losses(None if pieces is None else pieces.rows)
+            | self.dataset.losses()
+        )
 
     def splits_well(self, row: int) -> bool:
         """Return whether a row is plain tokens, of which any piece can be learned alone."""
         sizes = self.sizes[rows := np.array([row])]
-        return bool(self.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
+        return bool(self.contents.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
 
     def check_cuts(self) -> None:
         """Refuse `oversize` on rows that cannot be cut, and warn where pieces will mislead."""
         survey, limit = self.pieces and self.pieces.survey, self.policy.limit
+        if survey and self.documents is not None:
+            # A store that counts the targets of plain tokens is taken at its word, and not read.
+            is_vouched = self.dataset.head is None and self.dataset.count_targets
+            if self.dataset.fields or not (is_vouched and self.splits_well(survey.longest_row)):
+                self.documents.check(survey.longest_row, self.settings.keep)
         if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
             return
         if self._has_checked_cuts or self.splits_well(row := survey.longest_row):
@@ -128,6 +192,11 @@ class OpenSource:
 
     def too_long(self, row: int, size: int, setting: str, limit: int) -> DataError:
         """Return the error for a sample that is over a limit."""
+        if self.documents is not None:
+            return DataError(
+                f"source {self.name!r} has samples of {size:,} tokens, over {setting} {limit:,}: "
+                f"raise it, or set max_length to {limit:,} or less"
+            )
         fix = f"set oversize to {'split, truncate or skip' if self.splits_well(row) else 'skip'}"
         if setting != "max_length":
             fix = f"set max_length to {limit:,} or less and {fix.removeprefix('set ')}"
@@ -144,6 +213,13 @@ class OpenSource:
             worst = int((stops - starts).argmax())
             if (size := int(stops[worst] - starts[worst])) > limit:
                 raise self.too_long(int(rows[worst]), size, setting, limit)
+
+    def check_packing(self, packed: bool) -> None:
+        if self.documents and self.documents.separate and self.spec.weight != 0 and not packed:
+            raise SettingError(
+                f"source {self.name!r} has `separate_documents`, which a padded layout cannot "
+                "keep apart: use Layout(max_tokens, packed=True)"
+            )
 
     def _warn(self, warning: str) -> None:
         self.warnings.append(f"source {self.name!r} {warning}")
@@ -162,6 +238,13 @@ class OpenSource:
 
     def _check_pieces(self, pieces: Pieces) -> None:
         survey, max_length = pieces.survey, self.policy.max_length
+        if isinstance(kept := pieces.rows, KeptRows) and len(kept.among):
+            check_kept(self._filter, kept, len(pieces))
+            if nulls := kept.left_out.null_rows:
+                self._warn(
+                    f"loses {nulls:,} of its {len(kept.among):,} rows to `where`, with a field "
+                    "that is null or missing"
+                )
         if survey is None or not len(pieces.rows):
             raise DataError(f"source {self.name!r} has no samples: give it some, or remove it")
         if not survey.pieces:
@@ -198,6 +281,15 @@ def open_sources(
     return [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
 
 
+def has_held_out(recipe: Recipe, name: str) -> bool:
+    """Open one source of a recipe over held-out rows, and return whether it has any."""
+    try:
+        OpenSource(recipe, name, leaves(recipe)[name])
+    except NothingHeldOutError:
+        return False
+    return True
+
+
 def index(recipe: Recipe, *, executor: Executor | None = None) -> None:
     """Build what is missing of a recipe's index, and check the rest byte for byte.
 
@@ -211,6 +303,7 @@ def _read_settings(
 ) -> ReadSettings:
     by = recipe.blend.by
     columns = (None if by in BUILT_IN_MEASURES else by, spec.sizes)
+    in_where = () if spec.where is None else parse(spec.where).leaves()
     return ReadSettings(
         source=name,
         cache=(recipe.cache or default_cache()).expanduser().absolute(),
@@ -219,6 +312,7 @@ def _read_settings(
         is_field_given="field" in spec.model_fields_set,
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
+        filter_fields=tuple(leaf.value for leaf in in_where if leaf.op == "field"),
         keep_text=callable(by),
         verify=verify,
         executor=executor,
