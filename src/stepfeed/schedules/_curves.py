@@ -11,6 +11,7 @@ from stepfeed.errors import KeyedError
 from stepfeed.schedules._schedule import (
     Schedule,
     as_schedule,
+    as_step,
     describe,
     flag,
     number,
@@ -29,7 +30,7 @@ def piecewise(points: Mapping[int, float], *, interpolate: bool = False) -> Sche
     """
     if not isinstance(points, Mapping) or not points:
         raise KeyedError(("points",), "must map steps to values, such as {0: 0.2, 1500: 0.6}")
-    table = {_step(step): number("points", value) for step, value in points.items()}
+    table = {as_step(step, "points"): number("points", value) for step, value in points.items()}
     if len(table) < len(points):
         raise KeyedError(("points",), "names a step twice: remove one")
     table = dict(sorted(table.items()))
@@ -60,13 +61,6 @@ def growing_window(
     }
     window = partial(_growing_window, [Decimal(str(value)) for value in settings.values()])
     return Schedule(as_schedule(window).curve, describe("growing_window", **settings))
-
-
-def _step(key: object) -> int:
-    try:  # JSON has only text for keys
-        return whole("points", float(key) if isinstance(key, str) else key)
-    except ValueError:
-        raise KeyedError(("points",), f"{key!r} is not a step: use whole numbers from 0") from None
 
 
 def _piecewise(knots: Floats, values: Floats, slopes: Floats, steps: Floats) -> Floats:

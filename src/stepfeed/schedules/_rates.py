@@ -183,10 +183,10 @@ class _Rate:
             return self.start * number("stop_lr_ratio", ratio, 0, 1)
         if ratio is not None:
             raise KeyedError(("stop_lr_ratio",), "give stop_lr or stop_lr_ratio, not both")
-        if number("stop_lr", stop_lr) > self.start:
+        if (stop := number("stop_lr", stop_lr)) > self.start:
             fix = "lower it, or use piecewise for a curve that rises"
             raise KeyedError(("stop_lr",), f"{stop_lr} is above start_lr {self.start}: {fix}")
-        return float(stop_lr)
+        return stop
 
     def anneal(
         self, kind: str, shape: str, stop_lr: float | None, ratio: float | None, phase: float = 1.0

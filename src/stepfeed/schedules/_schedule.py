@@ -10,6 +10,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stepfeed._counts import advice_for, expand
 from stepfeed._types import Floats
 from stepfeed.errors import KeyedError
 
@@ -69,16 +70,17 @@ def describe(kind: str, **settings: object) -> str:
 
 def number(key: str, value: Any, low: float = 0, high: float = math.inf) -> float:
     """Return `value` as a float, if it is a finite number in [low, high]."""
+    value = expand(value)
     if isinstance(value, Real) and not isinstance(value, bool):
         checked = float(value)
         if low <= checked <= high and math.isfinite(checked):
             return checked
     bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-    raise KeyedError((key,), f"must be a number {bounds}, not {value!r}")
+    raise KeyedError((key,), f"must be a number {bounds}, not {value!r}{advice_for(value)}")
 
 
 def positive(key: str, value: Any, high: float = math.inf) -> float:
-    if isinstance(value, Real) and value <= 0:
+    if isinstance(value := expand(value), Real) and value <= 0:
         raise KeyedError((key,), f"must be above 0, not {value!r}")
     return number(key, value, 0, high)
 
@@ -86,7 +88,16 @@ def positive(key: str, value: Any, high: float = math.inf) -> float:
 def whole(key: str, value: Any, low: int = 0) -> int:
     if not number(key, value, low).is_integer():
         raise KeyedError((key,), f"must be a whole number, not {value!r}")
-    return int(value)
+    return int(expand(value))
+
+
+def as_step(key: Any, *where: str) -> int:
+    """Return a mapping's key as a step. JSON has only text for keys."""
+    step = expand(key)
+    try:
+        return whole("", float(step) if isinstance(step, str) else step)
+    except ValueError:
+        raise KeyedError(where, f"{key!r} is not a step: use whole numbers from 0") from None
 
 
 def flag(key: str, value: Any) -> bool:
