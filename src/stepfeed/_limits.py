@@ -15,6 +15,8 @@ MAX_TEMPLATE_TEXT = 256_000_000  # characters in all values together
 
 MAX_STEP_SAMPLES = 10_000_000  # that a step really holds, whatever its size is set to
 MAX_RANK_TOKENS = 2**30  # that a step really holds for each rank
+MAX_SKIPPED_STEPS = 1_000_000  # at one place in `skip_steps`
+MAX_HISTORY_BYTES = 2**19  # of the edits in a state; past it, the oldest are forgotten
 MAX_RANKS = 2**20
 MAX_WORKERS = 1024
 
