@@ -11,6 +11,7 @@ _HOMES = {
     "Blend": "recipe.model",
     "EpisodeLog": "stores.episode_log",
     "Feed": "feed.feed",
+    "Group": "recipe.model",
     "Layout": "batching.layout",
     "Plan": "batching.plan",
     "Recipe": "recipe.model",
@@ -36,6 +37,7 @@ __all__ = [
     "Blend",
     "EpisodeLog",
     "Feed",
+    "Group",
     "Layout",
     "Plan",
     "Recipe",
@@ -67,7 +69,7 @@ if _TYPE_CHECKING:
     from stepfeed.errors import StepfeedError
     from stepfeed.feed.feed import Feed
     from stepfeed.feed.step import Batch, Step
-    from stepfeed.recipe.model import Blend, Recipe, Source, Window
+    from stepfeed.recipe.model import Blend, Group, Recipe, Source, Window
     from stepfeed.report.forecast import forecast
     from stepfeed.sampling.interleave import interleave
     from stepfeed.sources.source import index

@@ -32,6 +32,12 @@ def kernel_helper(function: Function) -> Function:
     return function
 
 
+def inlined(function: Function) -> Function:
+    """Like `kernel_helper`, but always inlined: a call counts a reference to each of its arrays."""
+    register_jitable(forceinline=True)(function)
+    return function
+
+
 kernel_helper(random_word)  # from here, since `_random` must not import Numba
 
 

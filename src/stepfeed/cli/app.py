@@ -50,7 +50,7 @@ def _root(
 @app.command(epilog=_examples("demo my-project", "demo my-project --steps 50"))
 def demo(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
-    steps: Annotated[int | None, Option(min=20, help="The new recipe's steps.")] = None,
+    steps: Annotated[int | None, options.count_option("The new recipe's steps.", 20)] = None,
 ) -> None:
     """Write a starter project, and train its small model."""
     from stepfeed.demo.project import run_project, write_project
@@ -95,6 +95,7 @@ def plan(
     recipe: options.RecipeFile,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page.")] = None,
     as_json: options.AsJson = False,
+    held_out: options.HeldOut = False,
     steps: options.Steps = None,
     max_tokens: options.MaxTokens = None,
     packed: options.Packed = False,
@@ -109,7 +110,7 @@ def plan(
     from stepfeed.report.tables import print_forecast
 
     layout = options.layout_of(context.params)
-    run = stepfeed.forecast(stepfeed.Recipe.load(recipe), layout, dp_size, steps=steps)
+    run = stepfeed.forecast(options.recipe_of(recipe, held_out), layout, dp_size, steps=steps)
     if as_json:
         _print_json(run.to_dict())
     else:
@@ -127,9 +128,10 @@ def plan(
 def show(
     context: typer.Context,
     recipe: options.RecipeFile,
-    step: Annotated[int, Option(min=0, help="The step, from 0.")],
+    step: Annotated[int, options.count_option("The step, from 0.", 0)],
     full: Annotated[bool, Option("--full", help="Print each sample's whole text.")] = False,
     as_json: options.AsJson = False,
+    held_out: options.HeldOut = False,
     state: options.StateFile = None,
     reset: options.Reset = None,
     max_tokens: options.MaxTokens = None,
@@ -147,7 +149,7 @@ def show(
     from stepfeed.report.lookup import describe_step
 
     layout = options.layout_of(context.params)
-    order = Order(stepfeed.Recipe.load(recipe))
+    order = Order(options.recipe_of(recipe, held_out))
     found = describe_step(order, options.start_of(order, state, reset), step, layout, dp_size)
     if as_json:
         _print_json(found)
@@ -158,9 +160,10 @@ def show(
 @app.command(epilog=_examples("find recipe.yaml --source books --row 812"))
 def find(
     recipe: options.RecipeFile,
-    source: Annotated[str, Option(help="The source's name.")],
-    row: Annotated[int, Option(min=0, max=2**62, help="The row, from 0, as `show` prints it.")],
+    source: Annotated[str, Option(help="The source's name, such as web/crawl.")],
+    row: Annotated[int, options.count_option("The row, from 0, as `show` prints it.", 0)],
     as_json: options.AsJson = False,
+    held_out: options.HeldOut = False,
     steps: options.Steps = None,
     state: options.StateFile = None,
     reset: options.Reset = None,
@@ -171,13 +174,19 @@ def find(
     from stepfeed.report.forecast import horizon
     from stepfeed.report.lookup import find_row
 
-    order = Order(stepfeed.Recipe.load(recipe))
+    order = Order(options.recipe_of(recipe, held_out))
     start = options.start_of(order, state, reset)
-    found = find_row(order, start, source, row, horizon(order, steps, start.step))
+    found = find_row(order, start, source, row, horizon(order, steps, start))
     if as_json:
         _print_json(found)
     else:
         print_sightings(found)
+        for first, stop in found.get("unknown", ()):
+            console().print(
+                f"steps {first:,} to {stop - 1:,} were not searched: the recipe and the state do "
+                "not tell what they held",
+                style="yellow",
+            )
 
 
 @app.command(epilog=_examples("schema > recipe.schema.json"))

@@ -1,17 +1,20 @@
 """The arguments that several commands share, and what they stand for."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
+from stepfeed._counts import ADVICE, expand
 from stepfeed.errors import SettingError, StateError
 
 if TYPE_CHECKING:
     from stepfeed.batching.layout import Layout
     from stepfeed.order.cursor import Cursor
     from stepfeed.order.order import Order
+    from stepfeed.recipe.model import Recipe
 
 _LARGEST_STATE = 64 * 2**20
 
@@ -20,21 +23,41 @@ def _layout_option(text: str, *names: str) -> Any:
     return Option(*names, help=f"Layout: {text}", show_default=False)
 
 
+def count_option(text: str, least: int = 1) -> Any:
+    """Return an option for a whole number, which may be written as in a recipe."""
+
+    def count(written: str | int) -> int:
+        number = expand(written)
+        with suppress(ValueError):
+            if not isinstance(number, float) and least <= int(number) <= 2**62:
+                return int(number)
+        raise BadParameter(f"{written!r} is not a whole number of at least {least}: {ADVICE}")
+
+    return Option(parser=count, metavar="COUNT", help=text, show_default=False)
+
+
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A recipe, in YAML or JSON.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
-Steps = Annotated[int | None, Option(min=1, help="Look no further than this many steps.")]
-StateFile = Annotated[
-    Path | None, Option("--state", help="Start from a saved state (JSON), as a resumed run did.")
+Steps = Annotated[int | None, count_option("Look no further than this many steps.")]
+HeldOut = Annotated[
+    bool, Option("--held-out", help="Take one pass over the held-out rows, in place of the run.")
 ]
-Reset = Annotated[list[str] | None, Option(help="A source that the resumed run started again.")]
-MaxTokens = Annotated[int | None, _layout_option("the most tokens in a micro-batch.")]
+StateFile = Annotated[
+    Path | None, Option("--state", help="A saved state (JSON) of the run, with its edits.")
+]
+Reset = Annotated[
+    list[str] | None, Option(help="A source or group that the resumed run started again.")
+]
+MaxTokens = Annotated[int | None, count_option("Layout: the most tokens in a micro-batch.")]
 Packed = Annotated[bool, _layout_option("lay samples end to end in one row.", "--packed")]
-MaxSamples = Annotated[int | None, _layout_option("the most samples in a micro-batch.")]
-RoundTo = Annotated[int | None, _layout_option("pad to a multiple of this.")]
-CountMultiple = Annotated[int | None, _layout_option("run a multiple of this many micro-batches.")]
+MaxSamples = Annotated[int | None, count_option("Layout: the most samples in a micro-batch.")]
+RoundTo = Annotated[int | None, count_option("Layout: pad to a multiple of this.")]
+CountMultiple = Annotated[
+    int | None, count_option("Layout: run a multiple of this many micro-batches.")
+]
 Widths = Annotated[str | None, _layout_option("the only widths allowed, such as 512,1024.")]
 QuadraticCost = Annotated[float | None, _layout_option("the cost of attention, per token squared.")]
-DpSize = Annotated[int, _layout_option("the number of data-parallel ranks.")]
+DpSize = Annotated[int, count_option("Layout: the number of data-parallel ranks.")]
 
 _LAYOUT_FLAGS = ("packed", "max_samples", "round_to", "count_multiple", "widths", "quadratic_cost")
 
@@ -54,10 +77,19 @@ def layout_of(flags: dict[str, Any]) -> "Layout | None":
         return None
     if "widths" in given:
         try:
-            given["widths"] = [int(width) for width in given["widths"].split(",")]
+            given["widths"] = [
+                int(str(expand(width.strip()))) for width in given["widths"].split(",")
+            ]
         except ValueError:
             raise SettingError(f"--widths must be like 512,1024, not {flags['widths']!r}") from None
     return Layout(flags["max_tokens"], **given)
+
+
+def recipe_of(path: Path, held_out: bool) -> "Recipe":
+    from stepfeed.recipe.model import Recipe
+
+    recipe = Recipe.load(path)
+    return recipe.held_out() if held_out else recipe
 
 
 def start_of(order: "Order", path: Path | None, reset: list[str] | None) -> "Cursor":

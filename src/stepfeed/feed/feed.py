@@ -18,7 +18,8 @@ from stepfeed.order import run_length, state
 from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.order import Order
 from stepfeed.order.samplers.windows import WindowView, find_window
-from stepfeed.order.validation import validate
+from stepfeed.order.validation import check_data_lasts, check_step_sizes, validate
+from stepfeed.order.weights import set_weights
 from stepfeed.recipe.model import Recipe
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ class Feed:
         self._reader = Reader(order, collate)
         self._workers: Workers | None = None
         self._length: int | None = None
+        self._finished = False
+        self._sought: Cursor | None = None  # by `seek`, which a trainer must not undo in silence
         self._closed = Event()
         self._start_from(order.start)
 
@@ -89,7 +92,7 @@ class Feed:
             if (end := run_length.find_end(self._order, self._cursor)) is None:
                 raise UnknownLengthError(
                     "this run has no known length, since a source is endless, or has windows that "
-                    "are still to come: give the recipe `steps`"
+                    "are still to come: give the recipe `steps` or `tokens`"
                 )
             self._length = end.step
         return self._length
@@ -121,18 +124,38 @@ class Feed:
                 f"stepfeed: resuming at step {cursor.step:,} with edits: {'; '.join(edits)}"
             )
         self._start_from(cursor)
-        self._was_edited = bool(edits)
+        self._was_edited = bool(edits or cursor.history)
         self._validated = cursor.step > 0 and not edits
+
+    def set_weights(self, weights: Mapping[str, float | None]) -> None:
+        """Give sources or groups other weights, from the next step on. None restores the recipe's.
+
+        Every rank must make the same call after the same step. The state keeps these weights, each
+        until the recipe's own is edited.
+        """
+        if isinstance(weights, Mapping) and not weights:
+            return
+        order, was_validated = self._order, self._validated
+        cursor = set_weights(order, self._cursor, weights)
+        is_over = order.is_over(cursor)
+        if not is_over:
+            check_step_sizes(order, cursor)
+            check_data_lasts(order, cursor)
+        finished = self._finished and is_over
+        self._start_from(cursor)
+        self._was_edited, self._validated, self._finished = True, was_validated, finished
 
     def seek(self, step: int) -> None:
         """Make `step` the next one, by replaying sizes. No sample is read."""
         step = whole_number("step", step, 0)
         origin, last = self._origin, self.recipe.steps
-        if step < origin.step or step == 0:
+        # Weights that were set before the first step belong to the run's start.
+        if step < origin.step or (step == 0 and not origin.steering.set_weights):
             if self._was_edited and step:
                 raise SettingError(
                     f"cannot seek to step {step:,}: the steps before {origin.step:,} were those of "
-                    "another recipe. Load an earlier state, or seek to 0 to start anew"
+                    "another recipe, or of other weights. Load an earlier state, or seek to 0 to "
+                    "start anew"
                 )
             origin = self._order.start
         if last is None or step <= last:
@@ -145,6 +168,7 @@ class Feed:
         if origin is not self._origin:
             self._start_from(origin)
         self._move_to(cursor)
+        self._sought = cursor
 
     def window(self, source: str, index: int) -> WindowView:
         """Return one window of a source, with its bounds and samples, leaving the feed as it is."""

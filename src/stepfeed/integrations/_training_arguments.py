@@ -6,7 +6,9 @@ from typing import Any
 from transformers import TrainingArguments
 
 from stepfeed.errors import SettingError
+from stepfeed.recipe.length import has_length
 from stepfeed.recipe.model import Recipe
+from stepfeed.recipe.tree import leaves
 
 _STEP_SIZE = "the recipe's tokens_per_step or samples_per_step sizes a step"
 _LEFT_TO_THE_FEED = {
@@ -30,11 +32,13 @@ def check_arguments(args: TrainingArguments, recipe: Recipe) -> None:
     if recipe.lr is not None:
         reasons |= dict.fromkeys(_LEARNING_RATE, "the recipe's lr sets the learning rate")
     if args.num_train_epochs != 1:
-        reasons["num_train_epochs"] = "the recipe's steps, or each source's epochs, end the run"
+        reasons["num_train_epochs"] = (
+            "the recipe's steps or tokens, or each source's epochs, end the run"
+        )
     if "lomo" in args.optim or "layerwise" in args.optim:
         reasons["optim"] = "it would update the weights after every micro-batch"
-    one_epoch = recipe.steps is None and all(
-        source.epochs in (None, 1) and source.window is None for source in recipe.sources.values()
+    one_epoch = not has_length(recipe) and all(
+        source.epochs in (None, 1) and source.window is None for source in leaves(recipe).values()
     )
     for name in ("eval_strategy", "save_strategy", "logging_strategy"):
         if getattr(args, name) == "epoch" and not one_epoch:

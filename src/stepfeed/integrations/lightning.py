@@ -167,6 +167,7 @@ class _Loader:
 
     def __iter__(self) -> Iterator[SimpleNamespace]:
         for step in self.run:
+            self.trainer.fit_loop.epoch_loop.max_steps = self.run.total  # `set_weights` may move it
             yield SimpleNamespace(step=step)  # Lightning would take a bare Step apart to convert it
         self.trainer.should_stop = True
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,11 @@ class FeedTrainer(Trainer):
         steps = len(dataloader)
         return 1, steps, 0, 0, 0, steps, steps
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Let `max_steps` alone end the epoch, since `set_weights` may move a run's end."""
+        kwargs["num_update_steps_per_epoch"] = sys.maxsize
+        super()._run_epoch(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
         if self.args.should_save:
@@ -127,7 +133,9 @@ class FeedTrainer(Trainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], None]:
-        step = next(epoch_iterator, None)
+        self.state.max_steps = self._run.total
+        if (step := next(epoch_iterator, None)) is None:
+            self.control.should_training_stop = True
         return [] if step is None else [step], None
 
     def training_step(

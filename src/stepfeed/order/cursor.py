@@ -6,11 +6,14 @@ from typing import Any
 
 from stepfeed._samples import Samples
 from stepfeed._types import Floats, Ints
+from stepfeed.order.history import History
 from stepfeed.order.samplers.base import Sampler
+from stepfeed.order.steering import Steering
 from stepfeed.sampling.credits import Credits
 
 # Columns of `Cursor.given`.
 SAMPLES, TOKENS, MEASURE = range(3)
+_CUT_AT_ONCE = 2**14  # samples; more would leave the processor's cache
 
 
 @dataclass(eq=False, slots=True)
@@ -20,10 +23,19 @@ class Cursor:
     step: int  # the next one
     tokens: int
     given: Ints  # so far, a row a source; its samples are also its position
-    credits: Credits
+    skipped: Ints  # the part of that which `skip_steps` passed over
+    credits: Credits  # of each node of the tree
+    steering: Steering
     samplers: tuple[Sampler, ...]
     scale: int  # measures are in units of 10^-scale
     removed: Mapping[str, Any] = field(default_factory=dict)  # the records of absent sources
+    seen_at_edit: Ints | None = None  # each source's measure at the last edit, if there was one
+    history: History = ()  # see `order.history`
+
+    @property
+    def seen(self) -> Ints:
+        """Like `given`, but only what was in a step."""
+        return self.given - self.skipped
 
     def has_ended(self, source: int) -> bool:
         sampler = self.samplers[source]
@@ -36,12 +48,18 @@ class StepRange:
 
     samples: Samples
     ends: Ints  # of each step, in `samples`
-    weights: Floats  # as the recipe asks, whichever sources have ended
+    weights: Floats  # of each node, as asked, whichever sources have ended
     opened: list[Sampler]  # those that took over from another on the way
     before: Cursor
     after: Cursor
 
     @property
     def target_shares(self) -> Floats:
-        relative: Floats = self.weights / self.weights.max()
-        return relative / float(relative.sum())
+        """Of each source."""
+        tree = self.before.steering.tree
+        return tree.shares(self.weights).take(tree.leaves)
+
+    def steps_to_try_next(self) -> int:
+        """Return how many steps to cut at once after these, where many are wanted."""
+        steps = len(self.ends)
+        return max(1, min(2 * steps, steps * _CUT_AT_ONCE // len(self.samples)))

@@ -1,6 +1,7 @@
 """Blending the sources' queues into steps."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from threading import Event
 
 import numpy as np
@@ -15,7 +16,8 @@ from stepfeed.order.queues import Queues
 from stepfeed.order.samplers.base import Sampler
 from stepfeed.sampling import blend
 from stepfeed.sampling.blend import DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, STEPS, Pause
-from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule, round_weights
+from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule
+from stepfeed.sampling.tree import Tree
 from stepfeed.sources.source import OpenSource
 
 
@@ -41,8 +43,10 @@ class Mixer:
             self._rule = SampledRule(derive_key("blend", recipe.seed), recipe.blend.alpha, epsilon)
         self._queues = Queues(measures, cursor)
         self._credits = Credits(cursor.credits.values, cursor.credits.draws)
-        self._asked = np.zeros(len(sources))
-        self._weights = round_weights(self._asked)
+        self._tree = tree = cursor.steering.tree
+        self._flat = Tree.flat(len(sources)) if self._per_step and tree.inner else tree
+        self._asked = np.zeros(tree.root)
+        self._weights = np.zeros(tree.root, np.int64)
         self._picks = np.empty(2**15, np.int64)
         self._next_steps: dict[int, tuple[int, int, int]] = {}
 
@@ -61,34 +65,50 @@ class Mixer:
 
         before, ends = self.cursor, steps.ends()
         given = self._queues.table[:, GIVEN_SAMPLES:].copy()
-        self.cursor = Cursor(
+        self.cursor = replace(
+            before,
             step=before.step + len(ends),
             tokens=before.tokens + int((given[:, TOKENS] - before.given[:, TOKENS]).sum()),
             given=given,
             credits=Credits(self._credits.values, self._credits.draws),
             samplers=self._queues.samplers,
-            scale=before.scale,
-            removed=before.removed,
         )
         samples = Samples(self._names, steps.table())
         return StepRange(samples, ends, weights, steps.opened, before, self.cursor)
 
+    def pass_over(
+        self, weights: Floats, size: int, count: int, closed: Event | None
+    ) -> list[Sampler]:
+        """Use up the samples of `count` steps, and count no step. Returns the samplers opened."""
+        before, opened, at_once = self.cursor, [], 1
+        while count and (cut := self.cut(weights, size, min(at_once, count), closed)):
+            count, at_once = count - len(cut.ends), cut.steps_to_try_next()
+            opened += cut.opened
+        skipped = before.skipped + self.cursor.given - before.given
+        self.cursor = replace(self.cursor, step=before.step, tokens=before.tokens, skipped=skipped)
+        return opened
+
     def _reweight(self) -> None:
         """Round the weights of the sources that have not ended, and close the others' accounts."""
-        ended = self._queues.ended
-        self._weights = round_weights(np.where(ended, 0.0, self._asked))
-        if ended.any() and self._weights.any():
-            for source in np.flatnonzero(ended & (self._credits.values != 0)).tolist():
-                self._credits.retire(self._weights, source)
-        self._queues.fill_empty(self._weights > 0)
+        tree, ended = self._tree, self._queues.ended
+        self._weights = tree.round(self._asked, ended)
+        if ended.any():
+            tree.retire(self._credits, self._weights, ended)
+        self._queues.fill_empty(self._weights[tree.leaves] > 0)
 
     def _draw(
-        self, credits: Credits, weights: Ints, rule: SampledRule | None, steps: "_OpenSteps"
+        self,
+        tree: Tree,
+        credits: Credits,
+        weights: Ints,
+        rule: SampledRule | None,
+        steps: "_OpenSteps",
     ) -> bool:
         """Draw until the steps are cut. Returns False if a source's end came first, or with it."""
         queues, counters = self._queues, steps.counters
         while counters[STEPS] < len(steps.cuts):
             pause, source = blend.draw(
+                tree,
                 credits,
                 weights,
                 rule,
@@ -124,24 +144,25 @@ class Mixer:
             steps.opened.append(following)
 
     def _draw_from_all(self, steps: "_OpenSteps") -> None:
-        while self._weights.any():
-            if self._draw(self._credits, self._weights, self._rule, steps):
+        while self._tree.can_draw(self._weights):
+            if self._draw(self._tree, self._credits, self._weights, self._rule, steps):
                 return
             self._reweight()
 
     def _draw_from_one_source(self, steps: "_OpenSteps") -> None:
         given = self._queues.table[:, GIVEN_MEASURE]
-        while self._weights.any() and not steps.counters[DRAWN]:
-            peeked = self._weights * (self._rule is None)
+        tree = self._tree
+        while tree.can_draw(self._weights) and not steps.counters[DRAWN]:
+            peeked = self._weights[tree.leaves] * (self._rule is None)
             sizes = [
                 weight and self._next_step(s, steps.size)
                 for s, weight in enumerate(peeked.tolist())
             ]
-            source = self._credits.choose(self._weights, sizes, self._rule)
+            source = tree.choose(self._credits, self._weights, sizes, self._rule)
             alone = np.where(np.arange(len(sizes)) == source, TOTAL_WEIGHT, 0)
             before = int(given[source])
-            goes_on = self._draw(Credits(np.zeros_like(alone)), alone, None, steps)
-            self._credits.charge(self._weights, source, int(given[source]) - before)
+            goes_on = self._draw(self._flat, Credits(np.zeros_like(alone)), alone, None, steps)
+            tree.charge(self._credits, self._weights, source, int(given[source]) - before)
             if not goes_on:
                 self._reweight()
 

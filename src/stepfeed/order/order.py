@@ -1,6 +1,7 @@
 """A recipe's steps, as sample ids."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -12,19 +13,19 @@ from stepfeed._progress import Advance, progress_bar
 from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.errors import SettingError
-from stepfeed.order.cursor import Cursor, StepRange
+from stepfeed.order.cursor import SAMPLES, Cursor, StepRange
 from stepfeed.order.measures import Measure, choose_scale
 from stepfeed.order.mixer import Mixer
 from stepfeed.order.samplers import first_sampler
 from stepfeed.order.samplers.base import ENDLESS, NotReadyError
 from stepfeed.order.steering import Steering
+from stepfeed.recipe.length import has_length
 from stepfeed.recipe.model import Recipe
 from stepfeed.sampling.credits import Credits
 from stepfeed.sources.source import open_sources
 from stepfeed.stores.token_reader import TokenReader
 from stepfeed.stores.tokens import joint_reader
 
-_REPLAYED_AT_ONCE = 2**14  # samples; more would leave the processor's cache
 _QUIET_SECONDS = 1.0
 
 
@@ -35,7 +36,7 @@ def replay_bar(first: int, stop: int) -> AbstractContextManager[Advance]:
 
 
 class RanOutError(SettingError):
-    """The data ends before `steps`."""
+    """The data ends before `steps` or `tokens`."""
 
 
 class Order:
@@ -50,15 +51,20 @@ class Order:
         self.recipe = recipe
         self.names = tuple(source.name for source in sources)
         self.measures = [Measure(source) for source in sources]
-        self.steering = Steering(recipe, self.names, self.measures)
+        self.steering = Steering(recipe, self.measures)  # a cursor's may have other weights
         self.start = Cursor(
             step=0,
             tokens=0,
             given=np.zeros((len(sources), 3), np.int64),
-            credits=Credits.of([0] * len(sources)),
+            skipped=np.zeros((len(sources), 3), np.int64),
+            credits=Credits.of([0] * self.steering.tree.root),
+            steering=self.steering,
             samplers=tuple(map(first_sampler, sources)),
             scale=choose_scale(recipe.blend.by, self.measures),
         )
+        # The steps that no range of steps may run into.
+        self._edges = [*recipe.skip_steps, ENDLESS]
+        self._longest = max(source.longest or ENDLESS for source in sources)
         self._mixer: Mixer | None = None
         self._explained_end: int | None = None
 
@@ -69,17 +75,26 @@ class Order:
         self, cursor: Cursor, closed: Event | None = None, steps: int = 1
     ) -> StepRange | None:
         """Return from one to `steps` steps after `cursor`, or None at the run's end."""
-        left = (self.recipe.steps or ENDLESS) - cursor.step
-        if left <= 0:
+        if self._has_reached_length(cursor):
             return None
-        weights, size, steps = self.steering.at(cursor.step, cursor.tokens, min(steps, left))
+        edge = min(
+            self._edges[bisect_right(self._edges, cursor.step)], self.recipe.steps or ENDLESS
+        )
+        steps = min(steps, edge - cursor.step)
+        weights, size, steps = cursor.steering.at(cursor.step, cursor.tokens, steps)
+        if self.recipe.tokens is not None:  # only the last of these steps may reach them
+            largest = size if self.steering.counts_tokens else size * self._longest
+            steps = min(steps, -((cursor.tokens - self.recipe.tokens) // largest))
         mixer, self._mixer = self._mixer, None
         if mixer is None or mixer.cursor is not cursor:
             mixer = Mixer(self.sources, self.measures, cursor)
+        skipped = self.recipe.skip_steps.get(cursor.step)
+        opened = mixer.pass_over(weights, size, skipped, closed) if skipped else []
         step_range = mixer.cut(weights, size, steps, closed)
         if step_range is None:
-            self._explain_end(cursor)
+            self._explain_end(mixer.cursor)
         else:
+            step_range.opened[:0] = opened
             self._mixer = mixer
         return step_range
 
@@ -99,14 +114,7 @@ class Order:
             if step_range is None:
                 return
             yield step_range
-            cursor = step_range.after
-            steps = max(
-                1,
-                min(
-                    2 * len(step_range.ends),
-                    len(step_range.ends) * _REPLAYED_AT_ONCE // len(step_range.samples),
-                ),
-            )
+            cursor, steps = step_range.after, step_range.steps_to_try_next()
 
     def advance(self, cursor: Cursor, stop: int = ENDLESS, closed: Event | None = None) -> Cursor:
         """Return the cursor just before step `stop`, or the run's end if that comes first."""
@@ -116,14 +124,12 @@ class Order:
                 count(len(step_range.ends))
         return cursor
 
-    def may_be_drawn(self, source: int) -> bool:
-        return self.sources[source].spec.weight != 0
-
     def is_over(self, cursor: Cursor) -> bool:
         """Return whether the run is known to have no step after `cursor`."""
-        if self.recipe.steps is not None:
-            return cursor.step >= self.recipe.steps
-        return all(cursor.has_ended(s) or not self.may_be_drawn(s) for s in range(len(self.names)))
+        if has_length(self.recipe):
+            return self._has_reached_length(cursor)
+        may_be_drawn = cursor.steering.may_be_drawn
+        return all(cursor.has_ended(s) or not may_be_drawn(s) for s in range(len(self.names)))
 
     def targets(self, samples: Samples) -> Ints:
         targets = np.empty(len(samples), np.int64)
@@ -139,22 +145,31 @@ class Order:
     def _token_reader(self) -> TokenReader:
         return joint_reader([source.dataset.token_store for source in self.sources])
 
+    def _has_reached_length(self, cursor: Cursor) -> bool:
+        steps, tokens = self.recipe.steps or ENDLESS, self.recipe.tokens or ENDLESS
+        return cursor.step >= steps or cursor.tokens >= tokens
+
     def _explain_end(self, cursor: Cursor) -> None:
-        weights = self.steering.at(cursor.step, cursor.tokens)[0]
+        steering = cursor.steering
+        is_drawn = steering.is_drawn(steering.at(cursor.step, cursor.tokens)[0])
         paused = [
             repr(name)
             for number, name in enumerate(self.names)
-            if number in self.steering.scheduled
-            and not weights[number]
+            if self.steering.may_be_drawn(number)
+            and not is_drawn[number]
             and not cursor.has_ended(number)
         ]
         why = f"; {', '.join(paused)} still had data, but a weight of 0" if paused else ""
-        if cursor.step == 0 and not weights.any():
+        if cursor.step == 0 and not any(is_drawn):
             raise SettingError("every weight is 0 at step 0: raise at least one")
-        if self.recipe.steps is not None:
+        if has_length(self.recipe):
+            key, done = ("steps", cursor.step) if self.recipe.steps else ("tokens", cursor.tokens)
+            if cursor.skipped.any():
+                why += f"; skip_steps passed over {cursor.skipped[:, SAMPLES].sum():,} samples"
             raise RanOutError(
-                f"the data runs out after {cursor.step:,} steps, but steps is {self.recipe.steps:,}"
-                f"{why}: lower steps or leave it out, or give a source more epochs or windows"
+                f"the data runs out after {done:,} {key}, but {key} is "
+                f"{getattr(self.recipe, key):,}{why}: lower {key} or leave it out, or "
+                "give a source more epochs or windows"
             )
         if paused and cursor.step != self._explained_end:  # `len` and prefetch come here too
             self._explained_end = cursor.step

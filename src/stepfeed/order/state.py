@@ -1,6 +1,8 @@
 """A cursor as plain JSON, and back again under the same recipe or an edited one."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -11,96 +13,205 @@ from stepfeed._seal import seal, unseal
 from stepfeed.errors import StateError, suggest
 from stepfeed.order.cursor import MEASURE, SAMPLES, Cursor
 from stepfeed.order.describe import describe, differences
+from stepfeed.order.history import history_of, periods_of, with_period
 from stepfeed.order.order import Order
-from stepfeed.order.samplers import SAMPLERS, Sampler
+from stepfeed.order.samplers import SAMPLERS
 from stepfeed.order.source_state import FIXED, marks_of, restore
-from stepfeed.recipe.model import Recipe
+from stepfeed.recipe.model import Group, Recipe, Source
+from stepfeed.recipe.tree import within
 from stepfeed.sampling.credits import Credits
 
 _KIND = "stepfeed.feed"
-_FORMAT = 1
-_EDITABLE = ("steps", "tokens_per_step", "samples_per_step", "lr", "loss_per")
+_NEWEST_FORMAT = 2
+# A state with no other keys than these is of format 1, which the first release can read too.
+_FIRST_KEYS = {"step", "tokens", "draws", "scale", "recipe", "sources"}
+_FIRST_SOURCE_KEYS = {
+    *("data", "rules", "reading", "bytes"),
+    *("weight", "epochs", "window", "given", "credit", "extent", "at"),
+}
+EDITABLE = ("steps", "tokens", "tokens_per_step", "samples_per_step", "lr", "loss_per")
 _ACCOUNTING = ("by", "rule", "alpha", "epsilon", "per")  # credits do not outlast an edit of these
-_BLEND = (*_ACCOUNTING, "temperature")
+BLEND = (*_ACCOUNTING, "temperature")
+# The keys of a source or a group that may be edited, under which its record has them.
+MEMBER_EDITS = ("weight", "temperature", "exclude", *SAMPLERS)
 
 
 def save(order: Order, cursor: Cursor) -> dict[str, Any]:
-    sources = {name: dict(record) for name, record in cursor.removed.items()}
-    accounts = zip(cursor.samplers, cursor.given.tolist(), cursor.credits.as_ints(), strict=True)
-    for sampler, given, credit in accounts:
-        record = marks_of(sampler) | _edits(sampler) | {"given": given, "credit": credit}
-        sources[sampler.source.name] = record | {sampler.state_key: sampler.save()}
+    body = snapshot(order, cursor)
+    if cursor.history:
+        body["history"] = periods_of(cursor.history)
+    if (format := format_of(body)) > 1 and cursor.seen_at_edit is not None:
+        body["seen_at_edit"] = dict(zip(order.names, cursor.seen_at_edit.tolist(), strict=True))
+    return seal(_KIND, format, body)
+
+
+def snapshot(order: Order, cursor: Cursor) -> dict[str, Any]:
+    """Return all that the rest of the run depends on: a state, without its past or its seal."""
+    steering, credits = cursor.steering, cursor.credits.as_ints()
+    records = [_edits(member.spec) for member in steering.members]
+    for name, weight in steering.set_weights.items():
+        records[steering.tree.nodes[name]]["set_weight"] = weight
+    sources = deepcopy(dict(cursor.removed))
+    nodes, skips = steering.tree.leaves.tolist(), cursor.skipped.tolist()
+    accounts = zip(cursor.samplers, nodes, cursor.given.tolist(), skips, strict=True)
+    for sampler, node, given, skipped in accounts:
+        record = marks_of(sampler) | records[node] | sampler.settings()
+        record |= {"given": given, "credit": credits[node], sampler.state_key: sampler.save()}
+        sources[sampler.source.name] = record | ({"skipped": skipped} if any(skipped) else {})
     body = {
         "step": cursor.step,
         "tokens": cursor.tokens,
         "draws": cursor.credits.draws,
         "scale": cursor.scale,
-        "recipe": _settings(order.recipe),
+        "recipe": recipe_settings(order.recipe),
         "sources": dict(sorted(sources.items())),
     }
-    return seal(_KIND, _FORMAT, body)
+    if groups := steering.tree.inner:
+        body["groups"] = {
+            steering.tree.names[node]: records[node] | {"credit": credits[node]} for node in groups
+        }
+    if order.recipe.skip_steps:
+        body["skip_steps"] = [list(skip) for skip in order.recipe.skip_steps.items()]
+    return body
+
+
+def format_of(body: dict[str, Any]) -> int:
+    is_first = (
+        body.keys() <= _FIRST_KEYS
+        and "tokens" not in body["recipe"]
+        and all(record.keys() <= _FIRST_SOURCE_KEYS for record in body["sources"].values())
+    )
+    return 1 if is_first else _NEWEST_FORMAT
 
 
 def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, list[str]]:
     """Return the cursor that a state stands for, and what has been edited since it was saved."""
-    saved = unseal(_KIND, _FORMAT, state)
-    records, then, now = saved["sources"], saved["recipe"], _settings(order.recipe)
-    reset = {reset} if isinstance(reset, str) else set(reset or ())
-    known = sorted({*order.names, *records})
-    for name in reset.difference(known):
-        raise StateError(f"reset names no source with {name!r}: {suggest(name, known)}")
+    saved = unseal(_KIND, _NEWEST_FORMAT, state)
+    del saved["kind"], saved["format"]
+    history, seen = history_of(saved.pop("history", ())), saved.pop("seen_at_edit", None)
+    reset = _sources_to_reset(order, saved, reset)
+    cursor, changes = resume(order, saved, reset)
+    if changes and (now := snapshot(order, cursor)) != saved:
+        if history or max(format_of(saved), format_of(now)) > 1:
+            history = with_period(history, saved, reset)
+        return replace(cursor, history=history, seen_at_edit=cursor.seen[:, MEASURE]), changes
+    seen_at_edit = seen and np.array([seen[name] for name in order.names], np.int64)
+    return replace(cursor, history=history, seen_at_edit=seen_at_edit), changes
 
+
+def resume(order: Order, saved: dict[str, Any], reset: Collection[str]) -> tuple[Cursor, list[str]]:
+    """Return the cursor that goes on from a snapshot, and what has been edited."""
+    records, then, now = deepcopy(saved["sources"]), saved["recipe"], recipe_settings(order.recipe)
     if then["seed"] != now["seed"] and not reset and records.keys().isdisjoint(order.names):
         raise StateError(
             f"the state is of another run, with seed {then['seed']} and none of this recipe's "
             "sources: load this run's own, or name its sources in `reset`"
         )
 
-    changes = differences(then, now, (*now, *then))
-    samplers, given, credits = [], np.zeros_like(order.start.given), []
+    changes = differences(then, now, (*now, *then)) + _skip_edits(order.recipe, saved)
+    samplers, given, skipped = [], order.start.given.copy(), order.start.skipped.copy()
     for number, first in enumerate(order.start.samplers):
         source = first.source
         record = records.pop(source.name, None)
-        credits.append(record["credit"] if record else 0)
         if record is None or source.name in reset:
             samplers.append(first)
             changes.append(f"source {source.name!r} {'starts again' if record else 'is new'}")
             continue
-        given[number] = record["given"]
+        given[number], skipped[number] = record["given"], record.get("skipped", 0)
         sampler, given[number, SAMPLES] = restore(first, record, then, now)
         samplers.append(sampler)
-        edits = differences(record, _edits(first), ("weight", *SAMPLERS))
+        settings = _edits(source.spec) | first.settings()
+        edits = differences(record, settings, (*MEMBER_EDITS, *settings))
         changes += [f"source {source.name!r}: {edit}" for edit in edits]
     removed = {name: record for name, record in records.items() if name not in reset}
     changes += [f"source {name!r} is gone, and keeps its place" for name in removed]
+    credits, set_weights = _blend_of(order, saved, changes)
 
-    scale = saved["scale"]
-    if differences(then, now, _ACCOUNTING):
+    scale, tree = saved["scale"], order.steering.tree
+    is_regrouped = saved.get("groups", {}).keys() != {tree.names[node] for node in tree.inner}
+    if differences(then, now, _ACCOUNTING) or is_regrouped:
         credits = [0] * len(credits)
         for record in removed.values():
             record["credit"] = 0
     if then["by"] != now["by"]:
-        scale, given[:, MEASURE] = order.start.scale, 0
+        scale, given[:, MEASURE], skipped[:, MEASURE] = order.start.scale, 0, 0
         for record in removed.values():
-            record["given"][MEASURE] = 0
-    accounts = Credits.of(credits, saved["draws"])
+            for key in record.keys() & {"given", "skipped"}:
+                record[key][MEASURE] = 0
     cursor = Cursor(
-        saved["step"], saved["tokens"], given, accounts, tuple(samplers), scale, removed
+        step=saved["step"],
+        tokens=saved["tokens"],
+        given=given,
+        skipped=skipped,
+        credits=Credits.of(credits, saved["draws"]),
+        steering=order.steering.with_weights(set_weights),
+        samplers=tuple(samplers),
+        scale=scale,
+        removed=removed,
     )
     return cursor, changes
 
 
-def _edits(sampler: Sampler) -> dict[str, Any]:
-    """Return a source's editable settings in short: enough to notice an edit."""
-    weight = describe(sampler.source.spec.weight)
-    if isinstance(weight, str):
-        weight = f"schedule {digest(weight)[:6]}"
-    return {"weight": weight, **sampler.settings()}
+def _sources_to_reset(order: Order, saved: dict[str, Any], reset: Iterable[str]) -> set[str]:
+    """Return the sources that `reset` names, alone or by a group."""
+    sources, found = {*order.names, *saved["sources"]}, set()
+    groups = {*order.steering.tree.names, *saved.get("groups", ())} - {*order.names}
+    for name in [reset] if isinstance(reset, str) else reset or ():
+        if name not in sources | groups:
+            advice = suggest(name, sorted(sources | groups))
+            raise StateError(f"reset names no source with {name!r}: {advice}")
+        found |= {name} & sources | set(within(name, sources) if name in groups else ())
+    return found
 
 
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    settings = {key: getattr(recipe, key) for key in (*FIXED, *_EDITABLE)}
-    settings |= {key: getattr(recipe.blend, key) for key in _BLEND}
+def _blend_of(
+    order: Order, saved: dict[str, Any], changes: list[str]
+) -> tuple[list[int], dict[str, float]]:
+    """Return each node's credit, and the set weights that still hold. Adds to `changes`."""
+    steering, groups = order.steering, dict(saved.get("groups", {}))
+    credits, set_weights = [], {}
+    for node, member in enumerate(steering.members):
+        title, now = steering.title(node), _edits(member.spec)
+        if not member.is_group:
+            record = saved["sources"].get(member.name, {})
+        elif record := groups.pop(member.name, {}):
+            changes += [f"{title}: {edit}" for edit in differences(record, now, MEMBER_EDITS)]
+        else:
+            changes.append(f"{title} is new")
+        credits.append(record.get("credit", 0))
+        if (weight := record.get("set_weight")) is not None:
+            if record["weight"] == now["weight"]:
+                set_weights[member.name] = weight
+            else:  # the later edit wins
+                changes.append(f"{title}: the recipe's new weight ends the {weight:g} that was set")
+    changes += [f"group {name!r} is gone" for name in groups]
+    return credits, set_weights
+
+
+def _skip_edits(recipe: Recipe, saved: dict[str, Any]) -> list[str]:
+    step, then, now = saved["step"], dict(saved.get("skip_steps", ())), dict(recipe.skip_steps)
+    done, asked = ({at: n for at, n in skips.items() if at < step} for skips in (then, now))
+    if done != asked:
+        raise StateError(
+            f"skip_steps has {asked or 'nothing'} before step {step:,}, where the state stands, "
+            f"but the run so far had {done or 'nothing'}: only steps still to come can be edited. "
+            "Undo that, or load an earlier state"
+        )
+    return [f"skip_steps changed from {then} to {now}"] if then != now else []
+
+
+def _edits(member: Source | Group) -> dict[str, Any]:
+    """Return its editable settings for the blend in short: enough to notice an edit."""
+    weight = describe(member.weight)
+    edits = {"weight": f"schedule {digest(weight)[:6]}" if isinstance(weight, str) else weight}
+    if isinstance(member, Group) and member.temperature is not None:
+        edits["temperature"] = describe(member.temperature)
+    return edits
+
+
+def recipe_settings(recipe: Recipe) -> dict[str, Any]:
+    settings = {key: getattr(recipe, key) for key in (*FIXED, *EDITABLE)}
+    settings |= {key: getattr(recipe.blend, key) for key in BLEND}
     described = {key: describe(value) for key, value in settings.items() if value is not None}
     if isinstance(recipe.tokenizer, str | PurePath):  # its name alone, since it may be moved
         described["tokenizer"] = PurePath(recipe.tokenizer).name

@@ -1,16 +1,21 @@
 """The recipe's weights and step size at each step, from their schedules."""
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Context, Decimal
+from fractions import Fraction
 
 import numpy as np
 
 from stepfeed._types import Floats
 from stepfeed.errors import KeyedError, SettingError
 from stepfeed.order.measures import Measure
+from stepfeed.recipe.length import length_for, steering_schedule
 from stepfeed.recipe.model import Recipe
-from stepfeed.recipe.values import Scheduled, is_on_tokens
+from stepfeed.recipe.tree import members
+from stepfeed.recipe.values import Scheduled
+from stepfeed.sampling.tree import Tree
 from stepfeed.schedules._blocks import from_dict
 from stepfeed.schedules._schedule import Schedule, as_schedule
 
@@ -41,23 +46,40 @@ def as_count(what: str, value: float, moment: int) -> int:
 
 
 class Steering:
-    def __init__(self, recipe: Recipe, names: Sequence[str], measures: Sequence[Measure]) -> None:
+    """Weights are by node of `tree`, and relative to those of their siblings. Immutable."""
+
+    def __init__(self, recipe: Recipe, measures: Sequence[Measure]) -> None:
         def built(keys: tuple[str, ...], value: Scheduled) -> Curve:
-            return curve(keys, value, None if is_on_tokens(value) else recipe.steps)
+            value = steering_schedule(recipe, value)
+            return curve(keys, value, length_for(recipe, value))
 
         self.counts_tokens = recipe.tokens_per_step is not None
         self.size_key = "tokens_per_step" if self.counts_tokens else "samples_per_step"
         self.size = built((self.size_key,), getattr(recipe, self.size_key))
-        self._names = names
-        self._factors = _temperature_factors(recipe.blend.temperature, names, measures)
-        weights = [
-            built(("sources", name, "weight"), recipe.sources[name].weight) for name in names
-        ]
-        self.scheduled = {i: each for i, each in enumerate(weights) if isinstance(each, Schedule)}
-        self.fixed_weights: Floats = self._factors * [
-            0 if isinstance(each, Schedule) else each for each in weights
-        ]
-        self._schedules = [each for each in (*weights, self.size) if isinstance(each, Schedule)]
+        by_name = {member.name: member for member in members(recipe)}
+        self.tree = Tree([(member.name, member.group) for member in by_name.values()])
+        self.members = [by_name[name] for name in self.tree.names]
+        self._factors = self._temperature_factors(recipe, measures)
+        self._written = [built((*each.keys, "weight"), each.spec.weight) for each in self.members]
+        self._set({})
+
+    def with_weights(self, set_weights: Mapping[str, float]) -> "Steering":
+        """Return a copy in which these weights, and no others, stand in for the recipe's."""
+        steering = copy.copy(self)
+        steering._set(set_weights)
+        return steering
+
+    def curves_of(self, source: int) -> list[Curve]:
+        """Return the weights of a source and of each group above it. A 0 in any pauses it."""
+        return [self._weights[node] for node in self.tree.path(source)]
+
+    def may_be_drawn(self, source: int) -> bool:
+        return 0 not in self.curves_of(source)
+
+    def is_drawn(self, weights: Floats) -> list[bool]:
+        """Return whether each source has a weight, and each group above it too."""
+        shares = self.tree.shares((weights > 0).astype(np.float64))
+        return list(shares[self.tree.leaves] > 0)
 
     def at(self, step: int, tokens: int, most: int = 1) -> tuple[Floats, int, int]:
         """Return a step's weights and size, and for how many steps, up to `most`, they hold."""
@@ -78,30 +100,59 @@ class Steering:
                 most = int(changes.argmax())
 
         weights = self.fixed_weights.copy()
-        for source, schedule in self.scheduled.items():
+        for node, schedule in self.scheduled.items():
             if not 0 <= values[schedule] < math.inf:
                 raise SettingError(
-                    f"source {self._names[source]!r} has weight {values[schedule]} at step "
+                    f"{self.title(node)} has weight {values[schedule]} at step "
                     f"{step:,}: its schedule must stay finite and at least 0"
                 )
-            weights[source] = values[schedule] * self._factors[source]
+            weights[node] = values[schedule] * self._factors[node]
         size = values[self.size] if isinstance(self.size, Schedule) else self.size
         return weights, as_count(self.size_key, size, step), most
 
+    def title(self, node: int) -> str:
+        member = self.members[node]
+        return f"{'group' if member.is_group else 'source'} {member.name!r}"
 
-def _temperature_factors(
-    temperature: float | None, names: Sequence[str], measures: Sequence[Measure]
-) -> Floats:
-    if temperature is None:
-        return np.ones(len(names))
-    totals = []
-    for name, measure in zip(names, measures, strict=True):
-        if (total := measure.total()) is None:
-            raise KeyedError(
-                ("blend", "temperature"),
-                f"needs each source's size, and {name!r} may grow: give plain weights",
-            )
-        totals.append(Decimal(total))
+    def _set(self, set_weights: Mapping[str, float]) -> None:
+        self.set_weights = set_weights
+        written = zip(self.tree.names, self._written, strict=True)
+        self._weights = weights = [set_weights.get(name, weight) for name, weight in written]
+        self.scheduled = {i: each for i, each in enumerate(weights) if isinstance(each, Schedule)}
+        self.fixed_weights: Floats = self._factors * [
+            0 if isinstance(each, Schedule) else each for each in weights
+        ]
+        self._schedules = [each for each in (*weights, self.size) if isinstance(each, Schedule)]
+
+    def _temperature_factors(self, recipe: Recipe, measures: Sequence[Measure]) -> Floats:
+        tree = self.tree
+        blends = {node: (self.members[node].keys, self.members[node].spec) for node in tree.inner}
+        temperatures = {
+            node: ((*keys, "temperature"), temperature)
+            for node, (keys, blend) in (blends | {tree.root: (("blend",), recipe.blend)}).items()
+            if (temperature := getattr(blend, "temperature", None)) is not None
+        }
+        sizes = np.zeros(len(measures))
+        for source, measure in enumerate(measures if temperatures else ()):
+            path = [*tree.path(source), tree.root]
+            if asking := [temperatures[node][0] for node in path if node in temperatures]:
+                if (total := measure.total()) is None:
+                    raise KeyedError(
+                        asking[0],
+                        f"needs each source's size, and {tree.names[path[0]]!r} may grow: give "
+                        "plain weights",
+                    )
+                sizes[source] = total
+        # As fractions, so that the order of adding cannot matter.
+        totals = tree.totals(np.array([Fraction(size) for size in sizes.tolist()], object))
+        factors = np.ones(tree.root)
+        for node, (_, temperature) in temperatures.items():
+            factors[tree.groups[node]] = _tempered(totals[tree.groups[node]], temperature)
+        return factors
+
+
+def _tempered(sizes: Iterable[Fraction], temperature: float) -> Floats:
+    totals = [Decimal(float(size)) for size in sizes]
     context = Context(prec=28)  # unlike the platform's pow, the same everywhere
     exponent, largest = context.divide(1, Decimal(temperature)), max(totals)
     powers = (context.power(context.divide(total, largest), exponent) for total in totals)

@@ -5,10 +5,12 @@ all. Other schedules are checked as the run goes.
 """
 
 import logging
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepfeed._limits import MAX_STEP_SAMPLES, too_many_samples
 from stepfeed._types import Floats
@@ -16,6 +18,7 @@ from stepfeed.order.cursor import SAMPLES, Cursor
 from stepfeed.order.order import Order
 from stepfeed.order.samplers.base import ENDLESS, NotReadyError
 from stepfeed.order.steering import Curve, as_count
+from stepfeed.recipe.length import has_length
 from stepfeed.schedules._schedule import Schedule
 
 MANY_EPOCHS = 4  # about where repeating data stops paying, for language models
@@ -28,7 +31,7 @@ def validate(order: Order, cursor: Cursor) -> None:
     if order.is_over(cursor):
         return
     check_step_sizes(order, cursor)
-    _check_data_lasts(order, cursor)
+    check_data_lasts(order, cursor)
     _warn_of_repeats(order, cursor)
     for sampler in cursor.samplers:
         if not sampler.source.dataset.knows_targets:  # the others were checked when they opened
@@ -39,14 +42,15 @@ def validate(order: Order, cursor: Cursor) -> None:
 
 def check_step_sizes(order: Order, cursor: Cursor) -> None:
     """Refuse a step that could hold nothing, or not every sample that may be drawn for it."""
-    steering = order.steering
+    steering = cursor.steering
     first_weights, first_size, _ = steering.at(cursor.step, cursor.tokens)
+    is_drawn_first = steering.is_drawn(first_weights)
     for number, source in enumerate(order.sources):
-        weight = steering.scheduled.get(number, steering.fixed_weights[number])
-        least = first_size if first_weights[number] else ENDLESS
-        if _is_predictable(steering.size) and _is_predictable(weight):
-            steps = _critical_steps(order, cursor, [steering.size, weight])
-            steps = steps[_at(weight, steps) > 0]
+        weights = steering.curves_of(number)
+        least = first_size if is_drawn_first[number] else ENDLESS
+        if all(map(_is_predictable, curves := [steering.size, *weights])):
+            steps = _critical_steps(order, cursor, curves)
+            steps = steps[_is_drawn(weights, steps)]
             if len(sizes := _at(steering.size, steps)):
                 least = as_count(steering.size_key, sizes.min(), int(steps[sizes.argmin()]))
         if steering.counts_tokens:
@@ -56,8 +60,8 @@ def check_step_sizes(order: Order, cursor: Cursor) -> None:
 
 def _check_largest_step(order: Order, cursor: Cursor) -> None:
     """Refuse a step size that endless sources would fill past the limit. `Mixer` finds the rest."""
-    steering = order.steering
-    drawn = [each for number, each in enumerate(cursor.samplers) if order.may_be_drawn(number)]
+    steering = cursor.steering
+    drawn = [each for number, each in enumerate(cursor.samplers) if steering.may_be_drawn(number)]
     if _is_predictable(steering.size) and all(sampler.stop == ENDLESS for sampler in drawn):
         size = _at(steering.size, _critical_steps(order, cursor, [steering.size])).max()
         longest = max(sampler.source.longest or ENDLESS for sampler in drawn)
@@ -65,28 +69,43 @@ def _check_largest_step(order: Order, cursor: Cursor) -> None:
             raise too_many_samples(int(min(size, ENDLESS)), steering.counts_tokens)
 
 
-def _check_data_lasts(order: Order, cursor: Cursor) -> None:
-    """Refuse a run whose data ends before `steps`. Sizes are replayed only in a close case."""
-    steering = order.steering
+def check_data_lasts(order: Order, cursor: Cursor) -> None:
+    """Refuse a run whose data ends before it does. Sizes are replayed only in a close case."""
+    steering, recipe = cursor.steering, order.recipe
     curves = [steering.size, *steering.scheduled.values()]
-    if order.recipe.steps is None or not all(map(_is_predictable, curves)):
+    if not has_length(recipe) or not all(map(_is_predictable, curves)):
         return
     steps = doubtful = _critical_steps(order, cursor, curves)
-    sizes = np.floor(_at(steering.size, steps) + 1e-9)
-    most_needed = sizes[0] + np.maximum(sizes[:-1], sizes[1:]) @ np.diff(steps)
+    most_needed, in_tokens = _most_needed(order, cursor, steps)
     assured = 0.0
     for number, sampler in enumerate(cursor.samplers):
-        weight = steering.scheduled.get(number, steering.fixed_weights[number])
+        weights = steering.curves_of(number)
         position, tokens, _ = cursor.given[number].tolist()
-        supply = sampler.supply(position, tokens, steering.counts_tokens)
+        supply = sampler.supply(position, tokens, in_tokens)
         if supply >= most_needed:
-            doubtful = doubtful[_at(weight, doubtful) == 0]
-        elif _at(weight, steps).all():
+            doubtful = doubtful[~_is_drawn(weights, doubtful)]
+        elif _is_drawn(weights, steps).all():
             assured += supply
         if assured >= most_needed or not len(doubtful):
             return
+    # Under `tokens`, the last of the steps stands for all that follow.
+    is_open = recipe.steps is None and doubtful[-1] == steps[-1]
     with suppress(NotReadyError):
-        order.advance(cursor, int(doubtful[-1]) + 1)
+        order.advance(cursor, ENDLESS if is_open else int(doubtful[-1]) + 1)
+
+
+def _most_needed(order: Order, cursor: Cursor, steps: Floats) -> tuple[float, bool]:
+    """Return a bound on what the rest of the run takes, and whether it is in tokens or samples."""
+    steering, recipe = cursor.steering, order.recipe
+    sizes = np.floor(_at(steering.size, steps) + 1e-9)
+    skips = sum(count for step, count in recipe.skip_steps.items() if step >= cursor.step)
+    skipped = skips * sizes.max()
+    if recipe.tokens is None:
+        taken = sizes[0] + np.maximum(sizes[:-1], sizes[1:]) @ np.diff(steps)
+        return taken + skipped, steering.counts_tokens
+    if skips and not steering.counts_tokens:
+        skipped *= max(source.longest or math.inf for source in order.sources)
+    return recipe.tokens - cursor.tokens + skipped, True
 
 
 def _is_predictable(curve: Curve) -> bool:
@@ -107,19 +126,27 @@ def _at(curve: Curve, steps: Floats) -> Floats:
     return curve.curve(steps) if isinstance(curve, Schedule) else np.full(len(steps), float(curve))
 
 
+def _is_drawn(weights: Iterable[Curve], steps: Floats) -> NDArray[np.bool_]:
+    return np.asarray(np.min([_at(weight, steps) for weight in weights], axis=0) > 0)
+
+
 def _warn_of_repeats(order: Order, cursor: Cursor) -> None:
     """Say which sources will be repeated many times, where arithmetic alone can tell."""
-    steering, steps, by = order.steering, order.recipe.steps, order.recipe.blend.by
+    steering, recipe, by = cursor.steering, order.recipe, order.recipe.blend.by
     known = [epoch for sampler in cursor.samplers if (epoch := sampler.epoch)]
-    if steps is None or by not in ("tokens", "samples") or len(known) < len(order.sources):
+    if not has_length(recipe) or by not in ("tokens", "samples") or len(known) < len(order.sources):
         return
     if steering.scheduled or isinstance(steering.size, Schedule):
         return
     samples, tokens = np.array([(survey.pieces, survey.tokens) for survey in known], np.float64).T
     measures = tokens if by == "tokens" else samples
-    paces = steering.fixed_weights / steering.fixed_weights.max() / measures  # in epochs
-    left = float(steering.size) * (steps - cursor.step)
-    epochs = paces * left / (paces @ (tokens if steering.counts_tokens else samples))
+    tree = steering.tree
+    paces = tree.shares(steering.fixed_weights)[tree.leaves] / measures  # in epochs
+    left, unit = float((recipe.tokens or 0) - cursor.tokens), tokens
+    if recipe.steps is not None:
+        left = float(steering.size) * (recipe.steps - cursor.step)
+        unit = tokens if steering.counts_tokens else samples
+    epochs = paces * left / (paces @ unit)
     epochs += cursor.given[:, SAMPLES] / samples
     repeated = [
         f"{source.name!r} about {count:,.0f} times"

@@ -24,7 +24,7 @@ def load(build: Callable[..., Built], path: Path) -> Built:
     text = _read(path)
     settings = _parse(path, text)
     try:
-        settings = _with_text_keys(settings, depth=4)
+        settings = _with_text_keys(settings, depth=2)
         settings.pop("$schema", None)
         _check_format(settings.pop("format", FORMAT))
         return build(**_anchored(settings, path.absolute().parent))
@@ -136,6 +136,21 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             return anchored
         return str(Path(glob.escape(str(folder))) / _from_home(pattern))
 
+    def anchor_member(member: Any) -> dict[str, Any]:
+        keys = _with_text_keys(member, depth=2) if isinstance(member, dict) else {"data": member}
+        if "sources" in keys:
+            return anchor_sources(keys)
+        data = keys.get("data")
+        keys["data"] = [*map(anchor_glob, data)] if isinstance(data, list) else anchor_glob(data)
+        if isinstance(window := keys.get("window"), dict):
+            window["journal"] = anchor(window.get("journal"))
+        return keys
+
+    def anchor_sources(keys: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(sources := keys.get("sources"), dict):
+            keys["sources"] = {name: anchor_member(member) for name, member in sources.items()}
+        return keys
+
     settings["cache"] = anchor(settings.get("cache") or ".stepfeed")
     tokenizer = settings.get("tokenizer")
     if isinstance(tokenizer, str) and tokenizer != "bytes":
@@ -144,15 +159,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             settings["tokenizer"] = anchor(tokenizer)
     if "chat_template" in settings:
         settings["chat_template"] = anchor(settings["chat_template"])
-    sources = settings.get("sources")
-    for name, source in sources.items() if isinstance(sources, dict) else ():
-        if not isinstance(source, dict):
-            sources[name] = source = {"data": source}  # type: ignore[index]
-        data = source.get("data")
-        source["data"] = [*map(anchor_glob, data)] if isinstance(data, list) else anchor_glob(data)
-        if isinstance(window := source.get("window"), dict):
-            window["journal"] = anchor(window.get("journal"))
-    return settings
+    return anchor_sources(settings)
 
 
 def _from_home(path: str) -> Path:

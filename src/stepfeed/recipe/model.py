@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
 from stepfeed.errors import KeyedError
 from stepfeed.recipe import values
 from stepfeed.recipe.base import Settings
 from stepfeed.recipe.cutting import check_cutting
 from stepfeed.recipe.fields import FieldName
+from stepfeed.recipe.length import check_length
+from stepfeed.recipe.tree import check_names
 
 
 class Window(Settings):
@@ -93,7 +95,7 @@ class Source(Settings):
         default=None, description="In place of the recipe's."
     )
     epochs: values.Positive | None = Field(
-        default=None, description="Passes over the data: endless if the recipe has steps, else 1."
+        default=None, description="Passes over the data: endless in a run of set length, else 1."
     )
     window: Window | None = Field(default=None, description="Draw from a sliding window.")
     document: Literal["file", "line", "paragraph"] = Field(
@@ -135,19 +137,63 @@ class Blend(Settings):
                 raise KeyedError((key,), "has no effect on the exact rule: set rule to sampled")
 
 
-def _as_source(value: Any) -> Any:
-    has_keys = isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
-    return value if has_keys or isinstance(value, Source) else {"data": value}
+def _as_member(value: Any) -> Any:
+    if isinstance(value, Source | Group):
+        return value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        return Source(value)
+    return Group(**value) if "sources" in value else Source(**value)
+
+
+def _not_empty(sources: dict[str, Any]) -> dict[str, Any]:
+    if not sources:
+        raise ValueError("is empty: add a source")
+    return sources
+
+
+Members = Annotated[
+    dict[str, Annotated["Source | Group", BeforeValidator(_as_member)]], AfterValidator(_not_empty)
+]
+
+
+class Group(Settings):
+    """A blend of its own, which stands wherever a source may. Its members are named `web/crawl`."""
+
+    sources: Members = Field(description="Its sources and groups, by name.")
+    weight: values.ScheduledAmount = Field(default=1, description="Its share; 0 pauses it.")
+    temperature: values.Positive | None = Field(
+        default=None, description="Multiply each member's weight by its size ^ (1 / temperature)."
+    )
+
+    def __init__(self, sources: Any = None, **settings: Any) -> None:
+        for key in settings:
+            if key in Source.model_fields and key not in Group.model_fields:
+                raise KeyedError((key,), "is not for a group: give it to the group's sources")
+        super().__init__(sources=sources, **settings)
+
+
+def _is_paused(member: Source | Group) -> bool:
+    if isinstance(member, Group) and all(map(_is_paused, member.sources.values())):
+        return True
+    return member.weight == 0
 
 
 class Recipe(Settings):
     """What every step of a run sees, and its learning rate."""
 
-    sources: dict[str, Annotated[Source, BeforeValidator(_as_source)]] = Field(
+    sources: Members = Field(
         description="The data, by name. A name is part of the order: renaming reshuffles."
     )
     steps: values.Count | None = Field(
         default=None, description="The run's length; until the data ends if left out."
+    )
+    tokens: values.Count | None = Field(
+        default=None, description="In place of steps: end with the step that reaches so many."
+    )
+    skip_steps: values.Skips = Field(
+        default_factory=dict,
+        description="Before each of these steps, pass over the data of so many steps.",
+        examples=[{"300": 20}],
     )
     tokens_per_step: values.ScheduledCount | None = Field(
         default=None, description="The most tokens in a step."
@@ -195,8 +241,7 @@ class Recipe(Settings):
         return held_out(self)
 
     def _check(self) -> None:
-        if not self.sources:
-            raise KeyedError(("sources",), "is empty: add a source")
+        check_names(self)
         if self.tokens_per_step is None and self.samples_per_step is None:
             raise KeyedError(("tokens_per_step",), "is missing: give it, or samples_per_step")
         if self.tokens_per_step is not None and self.samples_per_step is not None:
@@ -204,17 +249,6 @@ class Recipe(Settings):
         check_cutting(self)
         if self.chat_template is not None and self.tokenizer is None:
             raise KeyedError(("chat_template",), "needs a tokenizer: set one, or remove this")
-        if all(source.weight == 0 for source in self.sources.values()):
+        if all(map(_is_paused, self.sources.values())):
             raise KeyedError(("sources",), "every weight is 0: raise at least one")
-        self._check_lengths()
-
-    def _check_lengths(self) -> None:
-        """Build each schedule that is written out, now that the run's length is known."""
-        blocks: dict[tuple[str, ...], Any] = {
-            ("sources", name, "weight"): source.weight for name, source in self.sources.items()
-        }
-        blocks |= {(key,): getattr(self, key) for key in ("tokens_per_step", "samples_per_step")}
-        if self.steps is not None:  # else the feed finds the length, by replaying sizes
-            blocks["lr",] = self.lr
-        for keys, block in blocks.items():
-            values.check_block(keys, block, self.steps)
+        check_length(self)

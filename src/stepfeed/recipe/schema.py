@@ -4,13 +4,15 @@ from typing import Any
 
 from stepfeed.recipe.loading import FORMAT
 from stepfeed.recipe.model import Recipe
+from stepfeed.recipe.values import WRITTEN_COUNT
 from stepfeed.schedules._blocks import KINDS, UNITS, block_keys
 
+_NUMBER = {"anyOf": [{"type": "number", "minimum": 0}, WRITTEN_COUNT]}
 _NOT_NUMBERS = {
     "smooth": {"type": "boolean"},
     "interpolate": {"type": "boolean"},
     "decay_type": {"enum": ["inverse_linear", "cosine", "linear"]},
-    "points": {"type": "object", "additionalProperties": {"type": "number", "minimum": 0}},
+    "points": {"type": "object", "additionalProperties": _NUMBER},
 }
 
 
@@ -19,7 +21,9 @@ def recipe_schema() -> dict[str, Any]:
     definitions, keys = schema["$defs"], schema["properties"]
     definitions["Schedule"] = {"anyOf": [_schedule(kind) for kind in KINDS]}
     data = definitions["Source"]["properties"]["data"]["anyOf"]
-    keys["sources"]["additionalProperties"] = {"anyOf": [{"$ref": "#/$defs/Source"}, *data]}
+    for holder in (keys, definitions["Group"]["properties"]):
+        holder["sources"]["additionalProperties"]["anyOf"] += data
+        holder["sources"]["minProperties"] = 1
     keys["format"] = {"const": FORMAT, "description": "The version of the recipe's format."}
     keys["$schema"] = {"type": "string"}
     dialect = "https://json-schema.org/draft/2020-12/schema"
@@ -36,7 +40,7 @@ def _schedule(kind: str) -> dict[str, Any]:
             "type": {"const": kind},
             "unit": {"enum": list(UNITS)},
             "scale_by_worker": {"enum": ["none", "linear", "sqrt"]},
-            **{key: _NOT_NUMBERS.get(key, {"type": "number", "minimum": 0}) for key in keys},
+            **{key: _NOT_NUMBERS.get(key, _NUMBER) for key in keys},
         },
         "patternProperties": {"^_": {}},
         "required": required if kind == "exp" else ["type", *required],

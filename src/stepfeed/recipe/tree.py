@@ -1,16 +1,69 @@
-"""A recipe's sources, by their full names."""
+"""A recipe's groups and sources, by their full names, such as `web/crawl`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from stepfeed.errors import KeyedError
 
 if TYPE_CHECKING:
-    from stepfeed.recipe.model import Recipe, Source
+    from stepfeed.recipe.model import Group, Recipe, Source
+
+
+class Member(NamedTuple):
+    """A group or a source, and its place."""
+
+    name: str
+    keys: tuple[str, ...]  # that lead to it in the recipe
+    group: str | None  # that it is in
+    spec: "Source | Group"
+
+    @property
+    def is_group(self) -> bool:
+        return hasattr(self.spec, "sources")
+
+
+def members(recipe: "Recipe") -> list[Member]:
+    """Return every group and source: siblings by name, and each group just before its own."""
+    found: list[Member] = []
+    own = sorted(recipe.sources.items(), reverse=True)
+    stack = [Member(name, ("sources", name), None, spec) for name, spec in own]
+    while stack:
+        found.append(member := stack.pop())
+        own = sorted(getattr(member.spec, "sources", {}).items(), reverse=True)
+        stack += [
+            Member(f"{member.name}/{name}", (*member.keys, "sources", name), member.name, spec)
+            for name, spec in own
+        ]
+    return found
 
 
 def leaves(recipe: "Recipe") -> dict[str, "Source"]:
     """Return every source, in the order that numbers them."""
-    return {name: recipe.sources[name] for name in sorted(recipe.sources)}
+    return {m.name: m.spec for m in members(recipe) if not m.is_group}  # type: ignore[misc]
 
 
 def keys_of(recipe: "Recipe", name: str) -> tuple[str, ...]:
-    """Return where a source stands in the recipe, for an error."""
-    return "sources", name
+    """Return where a source or a group stands in the recipe, for an error."""
+    if name in recipe.sources:
+        return "sources", name
+    return next(member.keys for member in members(recipe) if member.name == name)
+
+
+def within(group: str, names: Iterable[str]) -> list[str]:
+    """Return those of `names` that are in a group, at any depth."""
+    return [name for name in names if name.startswith(f"{group}/")]
+
+
+def check_names(recipe: "Recipe") -> None:
+    """A name may hold a slash, unless that makes it look like a member of some group."""
+    everyone = members(recipe)
+    groups = {member.name for member in everyone if member.is_group}
+    for member in everyone if groups else ():
+        own_from = len(member.name) - len(member.keys[-1])
+        for slash in (at for at in range(own_from, len(member.name)) if member.name[at] == "/"):
+            if (group := member.name[:slash]) in groups:
+                raise KeyedError(
+                    member.keys,
+                    f"clashes with the group {group!r}, whose members are named {group + '/...'!r}"
+                    ": move it into that group, or rename one of them",
+                )

@@ -5,16 +5,17 @@ import os
 import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from copy import deepcopy
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
 
+from stepfeed._counts import PATTERN, advice_for, expand
+from stepfeed._limits import MAX_SKIPPED_STEPS
 from stepfeed.errors import KeyedError, suggest
 from stepfeed.schedules._blocks import from_dict
-from stepfeed.schedules._schedule import LengthNeededError
+from stepfeed.schedules._schedule import LengthNeededError, as_step, whole
 
 # A number, a schedule as a recipe writes it, or a function of the step.
 Scheduled = float | Mapping[str, Any] | Callable[[int], float]
@@ -32,17 +33,21 @@ def is_on_tokens(value: Scheduled | None) -> bool:
     return unit == "tokens"
 
 
-def check_block(keys: tuple[str, ...], value: object, steps: int | None) -> None:
-    """Refuse a written schedule that cannot be built for a run of `steps`."""
+def check_block(
+    keys: tuple[str, ...], value: object, steps: int | None, tokens: int | None = None
+) -> None:
+    """Refuse a written schedule that cannot be built for a run of `steps`, or of `tokens`."""
     if not isinstance(value, Mapping):
         return
     on_tokens = is_on_tokens(value)
     try:  # the notice about scale_by_worker waits for the real build
-        from_dict({**value, "scale_by_worker": None}, None if on_tokens else steps)
+        from_dict({**value, "scale_by_worker": None}, tokens if on_tokens else steps)
     except KeyedError as error:
         reason = error.reason
         if on_tokens and isinstance(error, LengthNeededError):
-            reason += " in this block, as a number of tokens; `stepfeed plan` counts the run's"
+            reason += " in this block, as a number of tokens, or end the run by `tokens`"
+        elif tokens and isinstance(error, LengthNeededError):
+            reason += " in this block, or set its `unit` to tokens and write its counts in tokens"
         raise type(error)(keys + error.keys, reason) from None
 
 
@@ -52,11 +57,27 @@ def _number(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else float(value)
 
 
+def _count(value: Any) -> Any:
+    try:
+        return _number(expand(value))
+    except ValueError as error:
+        raise ValueError(f"{error}{advice_for(value)}") from None
+
+
+def _expanded(block: Any) -> Any:
+    """Copy a schedule with its counts as numbers, so that 4M for 4000000 is no edit."""
+    if not isinstance(block, Mapping):
+        return expand(block)
+    copy = {expand(key): _expanded(value) for key, value in block.items()}
+    return copy if len(copy) == len(block) else dict(block)  # a step named twice is refused later
+
+
 def _scheduled(value: Any) -> Any:
+    value = _expanded(value)
     if isinstance(value, Mapping):
         with suppress(LengthNeededError):  # checked again once the run's length is known
             check_block((), value, None)
-        return deepcopy(dict(value))
+        return value
     if callable(value):
         return value
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
@@ -69,10 +90,29 @@ def _scheduled(value: Any) -> Any:
 def _scheduled_count(value: Any) -> Any:
     if isinstance(value, Mapping) or callable(value):
         return _scheduled(value)
-    count = _number(value)
+    count = _count(value)
     if not 1 <= count < 2**62 or count != int(count):
         raise ValueError(f"must be a whole number of at least 1, or a schedule, not {value!r}")
     return int(count)
+
+
+def _skips(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise ValueError(
+            "must map a step to the number of steps to pass over before it, such as {300: 20}, "
+            f"not {reprlib.repr(value)}"
+        )
+    skips = {as_step(key): whole(key, count) for key, count in value.items()}
+    if len(skips) < len(value):
+        raise ValueError("names a step twice: remove one")
+    for step, count in skips.items():
+        if count > MAX_SKIPPED_STEPS:
+            raise KeyedError(
+                (step,),
+                f"{count:,} is over the limit of {MAX_SKIPPED_STEPS:,}: give the number of steps "
+                "to pass over, not of samples or tokens",
+            )
+    return {step: count for step, count in sorted(skips.items()) if count}
 
 
 def _data(value: Any) -> Any:
@@ -154,17 +194,29 @@ def checked(check: Callable[[Any], Any], *schemas: dict[str, Any]) -> tuple[Any,
 
 TEXT = {"type": "string"}
 _SCHEDULE = {"x-schedule": True}  # `recipe.schema` puts the schedules here
+WRITTEN_COUNT = {"type": "string", "pattern": PATTERN}
+
+
+def _counts_from(least: int) -> tuple[Any, ...]:
+    schema = {"anyOf": [{"type": "integer", "minimum": least}, WRITTEN_COUNT]}
+    return Field(ge=least, lt=2**62), BeforeValidator(_count), WithJsonSchema(schema)
+
 
 Whole = Annotated[int, BeforeValidator(_number)]
-Index = Annotated[int, Field(ge=0, lt=2**62), BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_number)]
+Index = Annotated[int, *_counts_from(0)]
+Count = Annotated[int, *_counts_from(1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 ScheduledAmount = Annotated[
-    Scheduled, *checked(_scheduled, {"type": "number", "minimum": 0}, _SCHEDULE)
+    Scheduled, *checked(_scheduled, {"type": "number", "minimum": 0}, WRITTEN_COUNT, _SCHEDULE)
 ]
 ScheduledCount = Annotated[
-    Scheduled, *checked(_scheduled_count, {"type": "integer", "minimum": 1}, _SCHEDULE)
+    Scheduled,
+    *checked(_scheduled_count, {"type": "integer", "minimum": 1}, WRITTEN_COUNT, _SCHEDULE),
+]
+_SKIP = {"anyOf": [{"type": "integer", "minimum": 0, "maximum": MAX_SKIPPED_STEPS}, WRITTEN_COUNT]}
+Skips = Annotated[
+    Mapping[int, int], *checked(_skips, {"type": "object", "additionalProperties": _SKIP})
 ]
 Data = Annotated[Any, *checked(_data, TEXT, {"type": "array", "items": TEXT, "minItems": 1})]
 Keep = Annotated[

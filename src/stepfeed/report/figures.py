@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepfeed.order.cursor import MEASURE
+from stepfeed.order.cursor import MEASURE, SAMPLES, TOKENS
+from stepfeed.order.metrics import group_epochs, shares_of
 from stepfeed.order.run_length import rate_at
 from stepfeed.order.steering import Curve
+from stepfeed.recipe.length import has_length
 from stepfeed.report.replay import Replay
 
 
@@ -26,6 +28,18 @@ class SourceFigures:
     lacking: dict[str, int]  # what the store counts, such as bad records
     windows: int | None
     reuse: float | None  # samples drawn, for each that was in a window
+
+
+@dataclass(frozen=True)
+class GroupFigures:
+    """Of all the sources in a group, at any depth. Shares are of the whole run."""
+
+    members: list[str]  # the groups and sources just below it
+    target_share: float
+    share: float
+    samples: int
+    tokens: int
+    epochs: float | None  # its sources', averaged by their tokens; None if one has a window
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class RunFigures:
     tokens: int
     samples: int
     sources: dict[str, SourceFigures]
+    groups: dict[str, GroupFigures]
     batching: BatchingFigures | None  # None without a layout
     static_batching: BatchingFigures | None
     lr: RateFigures | None
@@ -63,16 +78,19 @@ class RunFigures:
 
 def source_figures(replay: Replay, number: int) -> SourceFigures:
     cursor, source = replay.cursor, replay.order.sources[number]
-    sampler, (samples, tokens, measure) = cursor.samplers[number], cursor.given[number].tolist()
+    sampler, (samples, tokens, measure) = cursor.samplers[number], cursor.seen[number].tolist()
+    position = int(cursor.given[number, SAMPLES])
     # A window's source is found to have ended only when its next sample is asked for.
-    unasked = replay.is_complete and replay.order.recipe.steps is None and samples >= sampler.stop
+    unasked = (
+        replay.is_complete and not has_length(replay.order.recipe) and position >= sampler.stop
+    )
     ended = samples > 0 and (cursor.has_ended(number) or unasked)
     losses = source.losses(source.pieces)
     survey = None if source.pieces is None else source.pieces.survey
-    totals = sampler.totals(samples, int(replay.opened[number]), int(replay.new_rows[number]))
+    totals = sampler.totals(position, int(replay.opened[number]), int(replay.new_rows[number]))
     return SourceFigures(
         target_share=float(replay.owed[number] / (replay.owed.sum() or 1)),
-        share=measure / max(int(cursor.given[:, MEASURE].sum()), 1),
+        share=measure / max(int(cursor.seen[:, MEASURE].sum()), 1),
         samples=samples,
         tokens=tokens,
         trained=None if source.trained is None else source.trained.tokens,
@@ -86,6 +104,23 @@ def source_figures(replay: Replay, number: int) -> SourceFigures:
         windows=totals.get("windows"),
         reuse=totals.get("reuse"),
     )
+
+
+def group_figures(replay: Replay, sources: list[SourceFigures]) -> dict[str, GroupFigures]:
+    cursor, tree = replay.cursor, replay.order.steering.tree
+    seen, shares = tree.totals(cursor.seen).tolist(), shares_of(tree, cursor.seen[:, MEASURE])
+    targets = tree.totals(replay.owed) / (replay.owed.sum() or 1)
+    return {
+        tree.names[node]: GroupFigures(
+            members=tree.names[tree.groups[node]],
+            target_share=float(targets[node]),
+            share=float(shares[node]),
+            samples=seen[node][SAMPLES],
+            tokens=seen[node][TOKENS],
+            epochs=epochs,
+        )
+        for node, epochs in group_epochs(cursor, [source.epochs for source in sources]).items()
+    }
 
 
 def batching_figures(

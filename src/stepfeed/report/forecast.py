@@ -10,6 +10,7 @@ from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
 from stepfeed.feed.step_builder import check_layout
 from stepfeed.order import run_length
+from stepfeed.order.cursor import SAMPLES, Cursor
 from stepfeed.order.order import Order, replay_bar
 from stepfeed.order.samplers.base import ENDLESS
 from stepfeed.order.validation import check_step_sizes
@@ -59,7 +60,7 @@ def forecast(
         check_layout(order, layout)
     check_step_sizes(order, order.start)
     lr = run_length.learning_rate(order, order.start)
-    stop = horizon(order, steps)
+    stop = horizon(order, steps, order.start)
     replay = Replay(order, layout, dp_size)
     with replay_bar(0, stop) as advance:
         replay.run(stop, advance)
@@ -78,6 +79,8 @@ def forecast(
         notes.append(
             f"the run goes on in windows that are not there yet, after {cursor.step:,} steps"
         )
+    if passed := int(cursor.skipped[:, SAMPLES].sum()):
+        notes.append(f"skip_steps passes over {passed:,} samples, which count only in the epochs")
     if batching is not None and batching.steps < cursor.step:
         notes.append(
             f"batching is measured on a sample of {batching.steps:,} steps; the rest is exact"
@@ -87,6 +90,7 @@ def forecast(
         tokens=cursor.tokens,
         samples=sum(source.samples for source in sources.values()),
         sources=sources,
+        groups=figures.group_figures(replay, list(sources.values())),
         batching=batching,
         static_batching=figures.batching_figures([mark.static for mark in replay.marks], dp_size),
         lr=rate,
@@ -97,12 +101,12 @@ def forecast(
     )
 
 
-def horizon(order: Order, steps: int | None, first: int = 0) -> int:
+def horizon(order: Order, steps: int | None, cursor: Cursor) -> int:
     """Return the step at which to stop looking: as asked, or else the end, if there is one."""
     if steps is not None:
         return min(whole_number("steps", steps), order.recipe.steps or ENDLESS)
-    endless = run_length.has_endless_source(order, order.start)
-    return order.recipe.steps or (first + ENDLESS_HORIZON if endless else ENDLESS)
+    endless = not order.recipe.tokens and run_length.has_endless_source(cursor)
+    return order.recipe.steps or (cursor.step + ENDLESS_HORIZON if endless else ENDLESS)
 
 
 def _plain(value: Any) -> Any:

@@ -19,6 +19,8 @@ from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.order import Order, replay_bar
 from stepfeed.order.run_length import learning_rate, rate_at
 from stepfeed.order.samplers.base import NotReadyError
+from stepfeed.recipe.tree import within
+from stepfeed.report.past import UnknownStepsError, periods_before
 from stepfeed.sources.source import OpenSource
 from stepfeed.tokenization.tokenizer import load_tokenizer
 
@@ -28,7 +30,9 @@ MARKS = "«»"  # around the text that is trained on
 def describe_step(
     order: Order, cursor: Cursor, index: int, layout: Layout | None, dp_size: int
 ) -> dict[str, Any]:
-    """Return step `index` of the run that goes on from `cursor`, as plain JSON."""
+    """Return step `index` of the run that `cursor` is in, as plain JSON."""
+    if index < cursor.step:
+        order, cursor = _go_back(order, cursor, index)
     step_range = _find_step(order, cursor, index)
     decode = _Decoder(order)
     examples = Reader(order, list).examples(step_range.samples)
@@ -58,11 +62,18 @@ def describe_step(
 
 
 def find_row(order: Order, cursor: Cursor, name: str, row: int, stop: int) -> dict[str, Any]:
-    """Return every sighting of a row in the steps from `cursor` to `stop`, as plain JSON."""
+    """Return every sighting of a row in the steps before `stop`, as plain JSON.
+
+    The steps before `cursor` are searched as far as they can be known.
+    """
     if name not in order.names:
+        if name in order.steering.tree.nodes:
+            members = ", ".join(within(name, order.names))
+            raise SettingError(
+                f"{name!r} is a group, and a row is of one source: choose from {members}"
+            )
         raise SettingError(f"no source is named {name!r}: {suggest(name, order.names)}")
-    number = order.names.index(name)
-    source = order.sources[number]
+    source = order.sources[order.names.index(name)]
     if (
         source.pieces is not None
         and isinstance(rows := source.pieces.rows, range)
@@ -71,27 +82,58 @@ def find_row(order: Order, cursor: Cursor, name: str, row: int, stop: int) -> di
         raise SettingError(
             f"source {name!r} has rows {rows.start:,} to {rows.stop - 1:,}, not {row:,}"
         )
-    sightings, reached = [], cursor.step
-    try:
+    sightings, unknown, periods = [], [], periods_before(order, cursor)
+    for period in (each for each in periods if each.steps.start < stop):
+        try:
+            sightings += [
+                sighting
+                for _, _, step_range in period.replay(order)
+                for sighting in _sightings(step_range, name, row)
+                if sighting["step"] < stop
+            ]
+        except UnknownStepsError:
+            unknown.append([period.steps.start, min(period.steps.stop, stop)])
+    reached = min(cursor.step, stop) if periods else cursor.step
+    with suppress(NotReadyError):  # the windows that are there have been searched
         for step_range in _replay(order, cursor, stop):
             reached = step_range.after.step
-            for at in np.flatnonzero(
-                (step_range.samples.rows == row) & (step_range.samples.sources == number)
-            ):
-                step = step_range.before.step + int(step_range.ends.searchsorted(at, side="right"))
-                _, _, start, end, epoch = step_range.samples[int(at)]
-                sightings.append({"step": step, "start": start, "stop": end, "epoch": epoch})
-    except NotReadyError:
-        pass  # the windows that are there have been searched
-    return {"source": name, "row": row, "searched": [cursor.step, reached], "seen": sightings}
+            sightings += _sightings(step_range, name, row)
+    searched = [0 if periods else cursor.step, reached]
+    found = {"source": name, "row": row, "searched": searched, "seen": sightings}
+    return found | ({"unknown": unknown} if unknown else {})
+
+
+def _sightings(step_range: StepRange, name: str, row: int) -> Iterator[dict[str, int]]:
+    samples = step_range.samples
+    for at in np.flatnonzero(samples.rows == row).tolist():
+        if (sample := samples[at]).source == name:
+            step = step_range.before.step + int(step_range.ends.searchsorted(at, side="right"))
+            yield {"step": step, "start": sample.start, "stop": sample.stop, "epoch": sample.epoch}
+
+
+def _go_back(order: Order, cursor: Cursor, index: int) -> tuple[Order, Cursor]:
+    """Return the order that made an earlier step, and a cursor from which it comes unedited."""
+    advice = "give an earlier state, or none"
+    for period in periods_before(order, cursor):
+        if index in period.steps:
+            try:
+                replay = period.replay(order)
+                (found,) = [
+                    (then, at) for then, at, cut in replay if at.step <= index < cut.after.step
+                ]
+                return found
+            except UnknownStepsError as error:
+                advice = (
+                    f"the recipe and the state do not tell what steps {period.steps.start:,} to "
+                    f"{period.steps.stop - 1:,} held ({error}). Give the recipe as it was then, "
+                    "and a state that was saved under it"
+                )
+    raise SettingError(
+        f"the state stands before step {cursor.step:,}, and cannot go back to {index:,}: {advice}"
+    )
 
 
 def _find_step(order: Order, cursor: Cursor, index: int) -> StepRange:
-    if index < cursor.step:
-        raise SettingError(
-            f"the state stands before step {cursor.step:,}, and cannot go back to {index:,}: "
-            "give an earlier state, or none"
-        )
     steps = order.recipe.steps
     with _without_waiting(index):
         for step_range in _replay(order, cursor, index) if steps is None or index < steps else ():

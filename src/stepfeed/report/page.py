@@ -21,10 +21,14 @@ def render(run: RunFigures, replay: Replay, rates: dict[int, float]) -> str:
     environment.filters["printable"] = printable
     with charts.styled():
         drawings = _draw(replay, rates)
+    colours = {
+        name: drawings["colours"].get(n, charts.OTHERS) for n, name in enumerate(run.sources)
+    }
     return environment.get_template("page.html").render(
         run=run,
         headline=tables.headline(run),
         sources=tables.source_grid(run),
+        chips=[colours.get(name) for name, _ in tables.outline(run)],  # a group has none
         batching=tables.batching_grid(run),
         rate=tables.rate_line(run),
         palette=charts,

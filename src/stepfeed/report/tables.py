@@ -4,7 +4,7 @@ import io
 
 from rich.console import Console
 
-from stepfeed.report.figures import RunFigures, SourceFigures
+from stepfeed.report.figures import GroupFigures, RunFigures, SourceFigures
 from stepfeed.report.terminal import Grid, console, print_grid, printable
 
 
@@ -20,23 +20,45 @@ def share_text(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
 
 
+def outline(run: RunFigures) -> list[tuple[str, int]]:
+    """Return each source's name and depth, with each group's just before its first member."""
+    group_of = {name: group for group, figures in run.groups.items() for name in figures.members}
+    depths: dict[str, int] = {}
+    for name in run.sources:
+        path = [name]
+        while path[0] in group_of:
+            path.insert(0, group_of[path[0]])
+        depths |= {each: depth for depth, each in enumerate(path)}
+    return list(depths.items())
+
+
 def source_grid(run: RunFigures) -> Grid:
-    rows = [{"source": name} | _source_cells(source) for name, source in run.sources.items()]
-    header = [key for key in rows[0] if any(row[key] for row in rows)]
-    cells = [[row[key] or "-" for key in header] for row in rows]
-    words = (0, header.index("rows")) if "rows" in header else (0,)
-    return Grid(header, cells, words)
+    cells = {name: _source_cells(source) for name, source in run.sources.items()}
+    keys = next(iter(cells.values()))
+    cells |= {name: _group_cells(group) for name, group in run.groups.items()}
+    header = [key for key in keys if any(each.get(key) for each in cells.values())]
+    rows = [
+        ["  " * depth + name, *(cells[name].get(key) or "-" for key in header)]
+        for name, depth in outline(run)
+    ]
+    return Grid(["source", *header], rows, (0, len(header)) if "rows" in header else (0,))
+
+
+def _group_cells(figures: GroupFigures | SourceFigures) -> dict[str, str]:
+    return {
+        "target": f"{figures.target_share:.1%}",
+        "share": f"{figures.share:.1%}",
+        "tokens": f"{figures.tokens:,}",
+        "trained": "",
+        "samples": f"{figures.samples:,}",
+        "epochs": "" if figures.epochs is None else f"{figures.epochs:,.2f}",
+    }
 
 
 def _source_cells(source: SourceFigures) -> dict[str, str]:
     counts = {"split": source.split, "truncated": source.truncated, "skipped": source.skipped}
-    return {
-        "target": f"{source.target_share:.1%}",
-        "share": f"{source.share:.1%}",
-        "tokens": f"{source.tokens:,}",
+    return _group_cells(source) | {
         "trained": share_text(source.trained),
-        "samples": f"{source.samples:,}",
-        "epochs": "" if source.epochs is None else f"{source.epochs:,.2f}",
         "ends at": "" if source.ends_at is None else f"{source.ends_at:,}",
         "windows": "" if source.windows is None else f"{source.windows:,}",
         "reuse": "" if source.reuse is None else f"{source.reuse:,.2f}",

@@ -21,6 +21,9 @@ def find_warnings(
     steps = replay.cursor.step
     if replay.ran_out is not None:
         yield str(replay.ran_out)
+    unreached = [step for step in replay.order.recipe.skip_steps if step > steps - 1]
+    if unreached and replay.is_complete and replay.ran_out is None:
+        yield f"skip_steps has step {unreached[0]:,}, and the run ends before it: check the number"
     for source in replay.order.sources if steps else ():
         figures = sources[source.name]
         yield from source.warnings

@@ -1,7 +1,7 @@
 """Worst-case fair weighted queueing (WF2Q) or a random draw, cut into steps.
 
 Each source has a queue of its next samples. The kernels draw from the queues until the steps are
-cut or a queue needs attention; `Credits` states the same rules one draw at a time.
+cut or a queue needs attention; `Tree` and `Credits` state the same rules one draw at a time.
 """
 
 import math
@@ -9,12 +9,13 @@ from enum import IntEnum
 
 import numpy as np
 
-from stepfeed._jit import kernel
+from stepfeed._jit import inlined, kernel
 from stepfeed._random import random_word
 from stepfeed._types import Floats, Ints
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule
-from stepfeed.sampling.heap import inlined, pop, push
+from stepfeed.sampling.heap import pop, push
 from stepfeed.sampling.odds import draw_source
+from stepfeed.sampling.tree import FIRST, PARENT, SOURCE, STOP, Tree
 
 # Columns of `queues`, a row a source. Its samples are rows [HEAD, TAIL) of `pending`. While AT_EDGE
 # of a window, the blend may not look at the next one. The rest add up what it has given.
@@ -39,6 +40,7 @@ class Pause(IntEnum):
 
 
 def draw(
+    tree: Tree,
     credits: Credits,
     weights: Ints,
     rule: SampledRule | None,
@@ -58,6 +60,7 @@ def draw(
         # These credits may drift without bound, so they are floats.
         credits.values = credits.values.astype(np.float64)
         pause, source = _draw_sampled(
+            tree.table,
             weights,
             credits.values,
             np.uint64(rule.key),
@@ -70,18 +73,19 @@ def draw(
         before = queues.copy(), counters.copy()
         try:
             values = credits.values.astype(np.int64)
-            pause, source = _draw_exact(weights, values, *work)
+            pause, source = _draw_exact(tree.table, weights, values, *work)
         except OverflowError:
             pause = Pause.OVERFLOW
         if pause == Pause.OVERFLOW:
             queues[:], counters[:] = before
-            return _draw_with_big_integers(credits, weights, *work)
+            return _draw_with_big_integers(tree, credits, weights, *work)
         credits.values = values
     credits.draws += int(counters[PICKED])
     return Pause(pause), source
 
 
 def _draw_with_big_integers(
+    tree: Tree,
     credits: Credits,
     weights: Ints,
     queues: Ints,
@@ -93,16 +97,17 @@ def _draw_with_big_integers(
     """The same draws as `_draw_exact`, slowly, for samples of millions of tokens."""
     pause = Pause.NONE
     while pause == Pause.NONE:
-        sizes = [int(_next_measure(queues, pending, source)) for source in range(len(weights))]
-        source = credits.choose(weights, sizes, None)
+        sizes = [int(_next_measure(queues, pending, source)) for source in range(len(queues))]
+        source = tree.choose(credits, weights, sizes, None)
         pause, measure = _take(source, queues, pending, counters, picks, cuts)
         if measure >= 0:
-            credits.charge(weights, source, int(measure))
+            tree.charge(credits, weights, source, int(measure))
     return pause, source
 
 
 @kernel
 def _draw_exact(
+    tree: Ints,
     weights: Ints,
     credits: Ints,
     queues: Ints,
@@ -111,60 +116,74 @@ def _draw_exact(
     picks: Ints,
     cuts: Ints,
 ) -> tuple[Pause, int]:
-    # Time is the measure drawn so far. A source's credit is settled only when it is chosen, and
-    # between two draws its eligible time and its deadline stay put, so heaps can hold them.
-    count = len(weights)
-    settled_at = np.zeros(count, np.int64)
-    deadlines = np.empty(count, np.int64)
-    waiting, eligible = np.empty((count, 2), np.int64), np.empty((count, 2), np.int64)
-    waiting_count = eligible_count = now = int(np.int64(0))  # a literal would compile helpers twice
-    unplaced = 0  # all sources are placed in a heap once, and after that only the chosen one
-    source, pause = -1, Pause.NONE
+    # A group's time is the measure that it has drawn so far. A member's credit is settled only when
+    # it is chosen, and between two draws its eligible time and its deadline stay put, so heaps can
+    # hold them. Each group has two, in the rows of its members.
+    root = len(weights)
+    times, settled_at = np.zeros(root + 1, np.int64), np.zeros(root, np.int64)
+    deadlines = np.empty(root, np.int64)
+    waiting, eligible = np.empty((root, 2), np.int64), np.empty((root, 2), np.int64)
+    heap_counts = np.zeros((root + 1, 2), np.int64)
+    heads = tree[:, SOURCE].copy()  # the source of each node's next sample
+    leaves = np.empty(len(queues), np.int64)
+    for node in range(root):
+        if heads[node] >= 0:
+            leaves[heads[node]] = node
+
+    unplaced = root  # all nodes are placed once, from the bottom up; then only the chosen ones
+    node, source, pause = -1, -1, Pause.NONE
     while pause == Pause.NONE:
-        if unplaced < count:
-            source, unplaced = unplaced, unplaced + 1
-        if weights[source] > 0:
-            weight, credit = weights[source], credits[source]
-            measure = _next_measure(queues, pending, source)
+        if unplaced > 0:
+            node = unplaced = unplaced - 1
+        group = tree[node, PARENT]
+        base, now = tree[group, FIRST], times[group]
+        waiting_count, eligible_count = heap_counts[group, 0], heap_counts[group, 1]
+        if weights[node] > 0:
+            weight, credit = weights[node], credits[node]
+            measure = _next_measure(queues, pending, heads[node])
             if abs(float(credit)) + float(TOTAL_WEIGHT) * measure > _SAFE_CREDIT:
                 return Pause.OVERFLOW, source
-            deadlines[source] = now - (credit - TOTAL_WEIGHT * measure) // weight
+            deadlines[node] = now - (credit - TOTAL_WEIGHT * measure) // weight
             if credit >= 0:
-                eligible_count = push(eligible, eligible_count, deadlines[source], source)
+                eligible_count = push(eligible, base, eligible_count, deadlines[node], node)
             else:
-                waiting_count = push(waiting, waiting_count, now - credit // weight, source)
-        if unplaced < count:
+                waiting_count = push(waiting, base, waiting_count, now - credit // weight, node)
+
+        if unplaced <= base and waiting_count + eligible_count > 0:
+            while waiting_count > 0 and waiting[base, 0] <= now:
+                node, waiting_count = pop(waiting, base, waiting_count)
+                eligible_count = push(eligible, base, eligible_count, deadlines[node], node)
+            if eligible_count > 0:
+                node, eligible_count = pop(eligible, base, eligible_count)
+            else:  # only when a paused member holds credit
+                node, waiting_count = _pop_soonest(waiting, base, waiting_count, deadlines)
+            heads[group] = heads[node]
+        heap_counts[group, 0], heap_counts[group, 1] = waiting_count, eligible_count
+        if unplaced > 0 or group != root:
+            node = group
             continue
 
-        while waiting_count > 0 and waiting[0, 0] <= now:
-            source, waiting_count = pop(waiting, waiting_count)
-            eligible_count = push(eligible, eligible_count, deadlines[source], source)
-        if eligible_count > 0:
-            source, eligible_count = pop(eligible, eligible_count)
-        else:  # only when a paused source holds credit
-            source, waiting_count = _pop_soonest(waiting, waiting_count, deadlines)
-
+        source = heads[root]
         pause, measure = _take(source, queues, pending, counters, picks, cuts)
-        if measure >= 0:
-            now += measure
-            gain = float(weights[source]) * (now - settled_at[source])
-            if abs(float(credits[source])) + gain + float(TOTAL_WEIGHT) * measure > _SAFE_CREDIT:
+        node = member = leaves[source]
+        while measure >= 0 and member != root:
+            group = tree[member, PARENT]
+            times[group] += measure
+            if not _settle(weights, credits, member, times[group] - settled_at[member], measure):
                 return Pause.OVERFLOW, source
-            credits[source] += weights[source] * (now - settled_at[source]) - TOTAL_WEIGHT * measure
-            settled_at[source] = now
+            settled_at[member] = times[group]
+            member = group
 
-    for other in range(count):
-        if (
-            abs(float(credits[other])) + float(weights[other]) * (now - settled_at[other])
-            > _SAFE_CREDIT
-        ):
-            return Pause.OVERFLOW, other
-        credits[other] += weights[other] * (now - settled_at[other])
+    for node in range(root):
+        elapsed = times[tree[node, PARENT]] - settled_at[node]
+        if not _settle(weights, credits, node, elapsed, 0):
+            return Pause.OVERFLOW, source
     return pause, source
 
 
 @kernel
 def _draw_sampled(
+    tree: Ints,
     weights: Ints,
     credits: Floats,
     key: np.uint64,
@@ -177,33 +196,51 @@ def _draw_sampled(
     picks: Ints,
     cuts: Ints,
 ) -> tuple[Pause, int]:
-    odds = np.empty(len(weights))
+    root = len(weights)
+    odds = np.empty(root)
     source, pause = -1, Pause.NONE
     while pause == Pause.NONE:
-        word = random_word(key, np.uint64(draws + counters[PICKED]))
-        uniform = math.ldexp(float(word >> np.uint64(11)), -53)
-        source = draw_source(weights, credits, alpha, epsilon, uniform, odds)
+        node, level_key = root, key
+        while tree[node, SOURCE] < 0:
+            word = random_word(level_key, np.uint64(draws + counters[PICKED]))
+            uniform = math.ldexp(float(word >> np.uint64(11)), -53)
+            first, stop = tree[node, FIRST], tree[node, STOP]
+            node = first + draw_source(
+                weights[first:stop], credits[first:stop], alpha, epsilon, uniform, odds
+            )
+            level_key += np.uint64(1)
+        source = tree[node, SOURCE]
         pause, measure = _take(source, queues, pending, counters, picks, cuts)
-        if measure >= 0:
-            for other in range(len(weights)):
-                gain = weights[other] - (TOTAL_WEIGHT if other == source else 0)
+        while measure >= 0 and node != root:
+            group = tree[node, PARENT]
+            for other in range(tree[group, FIRST], tree[group, STOP]):
+                gain = weights[other] - (TOTAL_WEIGHT if other == node else 0)
                 credits[other] += float(gain) * measure
+            node = group
     return pause, source
 
 
 @inlined
-def _pop_soonest(waiting: Ints, count: int, deadlines: Ints) -> tuple[int, int]:
-    """Of the sources that will be eligible first, remove the one with the first deadline."""
-    best = 0
-    for row in range(1, count):
-        source, rival = waiting[row, 1], waiting[best, 1]
-        if waiting[row, 0] == waiting[0, 0] and (deadlines[source], source) < (
-            deadlines[rival],
-            rival,
-        ):
+def _settle(weights: Ints, credits: Ints, node: int, elapsed: int, given: int) -> bool:
+    """Bring a node's credit up to date, unless it might overflow."""
+    gain, loss = float(weights[node]) * elapsed, float(TOTAL_WEIGHT) * given
+    if abs(float(credits[node])) + gain + loss > _SAFE_CREDIT:
+        return False
+    credits[node] += weights[node] * elapsed - TOTAL_WEIGHT * given
+    return True
+
+
+@inlined
+def _pop_soonest(waiting: Ints, base: int, count: int, deadlines: Ints) -> tuple[int, int]:
+    """Of the members that will be eligible first, remove the one with the first deadline."""
+    best = base
+    for row in range(base + 1, base + count):
+        node, rival = waiting[row, 1], waiting[best, 1]
+        is_as_soon = waiting[row, 0] == waiting[base, 0]
+        if is_as_soon and (deadlines[node], node) < (deadlines[rival], rival):
             best = row
-    push(waiting, best, waiting[0, 0] - 1, waiting[best, 1])  # raises it to the top
-    return pop(waiting, count)
+    push(waiting, base, best - base, waiting[base, 0] - 1, waiting[best, 1])  # up to the top
+    return pop(waiting, base, count)
 
 
 @inlined
