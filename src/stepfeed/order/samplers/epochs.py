@@ -11,6 +11,7 @@ from stepfeed._samples import EPOCH, ROW, START, STOP, Samples
 from stepfeed._types import Ints
 from stepfeed.order.describe import describe
 from stepfeed.order.samplers.base import ENDLESS, Sampler
+from stepfeed.recipe.length import has_length
 from stepfeed.sampling.shuffle import shuffled
 from stepfeed.sources.pieces import Survey
 from stepfeed.sources.source import OpenSource
@@ -27,7 +28,7 @@ class Epochs(Sampler):
         self.extent = extent
         self.pieces = source.first_episodes(extent)
         self.stop = ENDLESS
-        epochs = source.spec.epochs or (1 if source.recipe.steps is None else math.inf)
+        epochs = source.spec.epochs or (math.inf if has_length(source.recipe) else 1)
         if epochs != math.inf:
             samples = Fraction(epochs) * len(self.pieces) + Fraction(1, 10**4)  # 1/3 of 300 is 100
             self.stop = min(max(int(samples), 1), ENDLESS)
