@@ -13,6 +13,7 @@ from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
 from stepfeed.formats.sequences import has_parameter
 from stepfeed.order.order import Order
+from stepfeed.recipe.tree import within
 
 Collate = Callable[..., Any]
 
@@ -108,8 +109,11 @@ def collates_by_source(
 ) -> list[Collate | None]:
     """Return each source's collate, None standing for the default."""
     by_name = collate if isinstance(collate, Mapping) else dict.fromkeys(names, collate)
-    for name, function in by_name.items():
-        if name not in names:
+    collates: dict[str, Collate | None] = {}
+    for name in sorted(by_name, key=str):  # a group before its members, whose own entries win
+        function, sources = by_name[name], [name] if name in names else within(name, names)
+        collates |= dict.fromkeys(sources, function)
+        if not sources:
             raise SettingError(
                 f"collate names {name!r}, which is no source: {suggest(name, names)}"
             )
@@ -118,4 +122,4 @@ def collates_by_source(
                 f"collate must be a function of a list of samples, or a dict of them by source, "
                 f"not {function!r:.60}"
             )
-    return [by_name.get(name) for name in names]
+    return [collates.get(name) for name in names]
