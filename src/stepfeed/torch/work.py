@@ -61,7 +61,10 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         "recipe, data or layout": zlib.crc32(step._identity.encode()),
         "place in the data": zlib.crc32(step.samples.table.tobytes()),
     }
-    advice = "give every rank the same recipe, data and Layout, and load the same state on each"
+    advice = (
+        "give every rank the same recipe, data and Layout, and load the same state on each. "
+        "Call set_weights on all of them, with the same weights after the same step"
+    )
     _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
     passes = (
         Pass(
