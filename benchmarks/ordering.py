@@ -68,7 +68,20 @@ def drift_table():
         print(f"| {name} | {worst:,.0f} | {worst / longest:.2f} |")
 
 
-def our_run(count):
+def nested(sources, fan_outs):
+    """Deal the sources into groups, level by level."""
+    if not fan_outs:
+        return sources
+    items, count = list(sources.items()), fan_outs[0]
+    return {
+        f"group {number}": sf.Group(
+            nested(dict(items[number::count]), fan_outs[1:]), weight=number + 1
+        )
+        for number in range(count)
+    }
+
+
+def our_run(count, fan_outs=()):
     """Return what orders about 10 million samples by seeking, and says how many exactly."""
     random = np.random.default_rng(count)
     rows = 3_000_000 // count
@@ -76,7 +89,9 @@ def our_run(count):
         str(number): sf.Source(SizedStore(lengths(random, 500, rows)), weight=random.uniform(1, 2))
         for number in range(count)
     }
-    feed = sf.Feed(sf.Recipe(sources=sources, tokens_per_step=2**19, steps=10_000))
+    feed = sf.Feed(
+        sf.Recipe(sources=nested(sources, fan_outs), tokens_per_step=2**19, steps=10_000)
+    )
 
     def run():
         feed.seek(0)
@@ -123,8 +138,20 @@ def rate_table():
     print(f"\n1,000 sources are {few / many:.1f} times slower than 3.")
 
 
+def tree_table():
+    print(
+        "| sources | levels | million samples/s | against a flat blend |\n| --- | --- | --- | --- |"
+    )
+    for count, fan_outs in (6, (2,)), (24, (2, 3)), (200, (5, 5)), (1000, (10, 10)):
+        runs = our_run(count), our_run(count, fan_outs)
+        flat, tree = np.max([[rate(run) for run in runs] for _ in range(3)], axis=0)
+        print(f"| {count:,} | {len(fan_outs) + 1} | {tree / 1e6:.2f} | {tree / flat:.2f}x |")
+
+
 if __name__ == "__main__":
     datasets.disable_progress_bars()
     drift_table()
     print()
     rate_table()
+    print()
+    tree_table()

@@ -1,7 +1,7 @@
 """Small stores and checks that tests of the order share."""
 
 import json
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 
@@ -69,19 +69,35 @@ def through_json(state):
     return json.loads(json.dumps(state, allow_nan=False))
 
 
-def assert_resumes_at_every_step(recipe, count=None, workers=0):
-    """Interrupt a run at each step, and go on under another layout and number of ranks."""
+def steered(feed, set_weights, first=0):
+    """Yield a feed's steps from `first` on, and set weights just before those that are named."""
+    steps = iter(feed)
+    for index in count(first):
+        feed.set_weights((set_weights or {}).get(index, {}))
+        if (step := next(steps, None)) is None:
+            return
+        yield step
+
+
+def assert_resumes_at_every_step(recipe, count=None, workers=0, set_weights=None):
+    """Interrupt a run at each step, and go on under other layouts, ranks and workers."""
+
+    def facts(step):
+        shares = {key: value for key, value in step.metrics.items() if "share" in key}
+        return step.index, step.lr, list(step.samples), shares, step.state
+
     feed = sf.Feed(recipe, sf.Layout(4096), dp_rank=3, dp_size=4, workers=workers)
     states, steps = [feed.state_dict()], []
-    for step in islice(feed, count):
+    for step in islice(steered(feed, set_weights), count):
         assert feed.state_dict() == step.state
         states.append(through_json(step.state))
-        steps.append((step.index, step.lr, list(step.samples)))
+        steps.append(facts(step))
     assert steps
     for done, state in enumerate(states):
-        resumed = sf.Feed(recipe, sf.Layout(1024, packed=True), dp_rank=done % 3, dp_size=3)
+        layout, own_workers = sf.Layout(1024, packed=True), workers and done % 3
+        resumed = sf.Feed(recipe, layout, dp_rank=done % 3, dp_size=3, workers=own_workers)
         resumed.load_state_dict(state)
         assert resumed.state_dict() == state
-        rest = islice(resumed, None if count is None else count - done)
-        assert [(step.index, step.lr, list(step.samples)) for step in rest] == steps[done:]
-        assert resumed.state_dict() == states[-1]
+        rest = islice(steered(resumed, set_weights, done), None if count is None else count - done)
+        assert list(map(facts, rest)) == steps[done:]
+        assert resumed.state_dict() == feed.state_dict()

@@ -1,15 +1,20 @@
-"""The order in plain Python, one sample at a time, as the manual states it."""
+"""The order in plain Python, one sample at a time, as the manual states it.
+
+A key of a source belongs in its stream: `epochs_of` or `windows_of`, which yield its samples. A key
+of the blend belongs in `Group`, and a key of the run in `Oracle.steps`.
+"""
 
 import hashlib
 import json
 import math
-from collections import deque
+from decimal import Decimal
 from fractions import Fraction
-from itertools import count, islice
+from itertools import count, islice, pairwise
 
 import numpy as np
 
 from stepfeed.sampling.credits import round_weights
+from stepfeed.sampling.odds import draw_source
 
 Q = 10**12
 BLIND = object()  # stands before each window, and at the end of the last on a finished store
@@ -65,11 +70,15 @@ def pieces_of(sizes, rows, max_length, oversize):
                 yield row, start, min(start + max_length, size)
 
 
-def epochs_of(recipe, name):
-    source = recipe.sources[name]
+def epoch_of(recipe, source):
+    """Return the pieces of one pass over a source, in its own order."""
     rows = range(len(source.data))
-    pieces = list(pieces_of(source.data.sizes, rows, recipe.max_length, recipe.oversize))
-    epochs = source.epochs or (None if recipe.steps else 1)
+    return list(pieces_of(source.data.sizes, rows, recipe.max_length, recipe.oversize))
+
+
+def epochs_of(recipe, name, source):
+    pieces = epoch_of(recipe, source)
+    epochs = source.epochs or (None if recipe.steps or recipe.tokens else 1)
     stop = epochs and max(1, math.floor(epochs * len(pieces) + 1e-4))
     key = key_of("shuffle", recipe.seed, name)
     for position in islice(count(), stop):
@@ -79,8 +88,8 @@ def epochs_of(recipe, name):
         yield name, *pieces[item], position // len(pieces)
 
 
-def windows_of(recipe, name):
-    store, window = recipe.sources[name].data, recipe.sources[name].window
+def windows_of(recipe, name, source):
+    store, window = source.data, source.window
     first = window.min_episodes or window.episodes
     for index in islice(count(), window.count):
         yield BLIND
@@ -101,72 +110,167 @@ def size_of(sample):
     return sample[3] - sample[2]
 
 
+def measure_of(recipe, sample):
+    if sample is BLIND or recipe.blend.by == "samples":
+        return 1
+    return size_of(sample) if recipe.blend.by == "tokens" else max(size_of(sample) - 1, 0)
+
+
+class Leaf:
+    """A source: its stream, of which it can look ahead."""
+
+    def __init__(self, recipe, name, spec):
+        self.recipe, self.name, self.spec = recipe, name, spec
+        self.stream = (windows_of if spec.window else epochs_of)(recipe, name, spec)
+        self.ahead = []
+
+    def peek(self, most=1):
+        self.ahead += islice(self.stream, max(most - len(self.ahead), 0))
+        return self.ahead[:most]
+
+    def has_data(self):
+        return bool(self.peek())
+
+    def size(self):
+        pieces = epoch_of(self.recipe, self.spec)
+        return sum(measure_of(self.recipe, (self.name, *piece)) for piece in pieces)
+
+    def reweigh(self, weight_of):
+        return self.has_data()
+
+    def choose(self, pick):
+        return [self]
+
+
+class Group:
+    """A blend, of sources and other groups. The recipe's own sources are one too."""
+
+    def __init__(self, recipe, name, spec):
+        self.name, self.spec = name, spec
+        self.members = [
+            (Group if hasattr(member, "sources") else Leaf)(
+                recipe, f"{name}/{key}" if name else key, member
+            )
+            for key, member in sorted(spec.sources.items())
+        ]
+        self.credits = [0] * len(self.members)
+        self.factors = [1] * len(self.members)
+        if temperature := (spec if name else recipe.blend).temperature:
+            sizes = [Decimal(member.size()) for member in self.members]
+            self.factors = [float((s / max(sizes)) ** (1 / Decimal(temperature))) for s in sizes]
+
+    def has_data(self):
+        return any(member.has_data() for member in self.members)
+
+    def size(self):
+        return sum(member.size() for member in self.members)
+
+    def reweigh(self, weight_of):
+        """Round the live weights, and share out the credit of members that have ended."""
+        live = [
+            weight_of(member) * factor * member.reweigh(weight_of)
+            for member, factor in zip(self.members, self.factors, strict=True)
+        ]
+        self.weights = weights = round_weights(np.array(live, float)).tolist()
+        for number, member in enumerate(self.members if any(live) else ()):
+            if not member.has_data():
+                credit, self.credits[number] = self.credits[number], 0
+                gains = [weight * credit // Q for weight in weights]
+                gains[weights.index(max(weights))] += credit - sum(gains)
+                self.credits = [sum(pair) for pair in zip(self.credits, gains, strict=True)]
+        return any(live)
+
+    def choose(self, pick):
+        """Return the way down to the source whose turn it is, from this group on."""
+        ways = {n: each.choose(pick) for n, each in enumerate(self.members) if self.weights[n]}
+        return [self, *ways[pick(self, {number: way[-1] for number, way in ways.items()})]]
+
+    def charge(self, chosen, measure):
+        for number, member in enumerate(self.members):
+            self.credits[number] += (self.weights[number] - Q * (member is chosen)) * measure
+
+
 class Oracle:
-    def __init__(self, recipe):
-        self.recipe = recipe
-        self.names = sorted(recipe.sources)
-        self.streams = {
-            name: (windows_of if recipe.sources[name].window else epochs_of)(recipe, name)
-            for name in self.names
-        }
-        self.ahead = {name: deque(islice(self.streams[name], 1)) for name in self.names}
-        self.credits = dict.fromkeys(self.names, 0)
+    def __init__(self, recipe, set_weights=None):
+        """`set_weights` maps a step to the weights that are set just before it."""
+        self.recipe, self.root = recipe, Group(recipe, "", recipe)
+        self.edits, self.set_weights = set_weights or {}, {}
+        self.index = self.tokens = self.draws = 0
 
     def steps(self):
-        for index in islice(count(), self.recipe.steps):
-            if not (step := self.step(index)):
+        recipe = self.recipe
+        while self.index != recipe.steps and self.tokens < (recipe.tokens or math.inf):
+            self.set_weights |= self.edits.get(self.index, {})
+            for _ in range(recipe.skip_steps.get(self.index, 0)):
+                self.step()
+            if not (step := self.step()):
                 return
             yield step
+            self.index, self.tokens = self.index + 1, self.tokens + sum(map(size_of, step))
 
-    def step(self, index):
-        tokens, samples = self.recipe.tokens_per_step, self.recipe.samples_per_step
-        tokens, samples = (each(index) if callable(each) else each for each in (tokens, samples))
-        step = []
-        while any((weights := self.weights(index)).values()) and len(step) != samples:
-            name = self.choose(weights)
-            sample = self.ahead[name][0]
-            if tokens and step and (sample is BLIND or sum(map(size_of, [*step, sample])) > tokens):
+    def step(self):
+        step, per_step = [], self.recipe.blend.per == "step"
+        while self.root.reweigh(self.weight_of) and not self.is_full(step):
+            way, before = self.root.choose(self.pick), len(step)
+            goes_on = self.take(way[-1], step)
+            while per_step and goes_on and way[-1].has_data() and not self.is_full(step):
+                goes_on = self.take(way[-1], step)
+            if len(step) > before or per_step:
+                self.draws += 1
+                measure = sum(measure_of(self.recipe, sample) for sample in step[before:])
+                for group, member in pairwise(way):
+                    group.charge(member, measure)
+            if not goes_on or (per_step and step):
+                self.root.reweigh(self.weight_of)
                 break
-            if sample is BLIND:
-                self.advance(name)
-                if not self.ahead[name]:
-                    continue
-            step.append(sample := self.ahead[name][0])
-            self.advance(name)
-            for other in self.names:
-                self.credits[other] += (weights[other] - Q * (other == name)) * self.measure(sample)
         return step
 
-    def advance(self, name):
-        self.ahead[name] = deque(islice(self.streams[name], 1))
+    def take(self, leaf, step):
+        """Add a source's next sample, if it has one. Returns False if that closes the step."""
+        tokens, (sample,) = self.now(self.recipe.tokens_per_step), leaf.peek()
+        if tokens and step and (sample is BLIND or sum(map(size_of, [*step, sample])) > tokens):
+            return False
+        if sample is BLIND:
+            leaf.ahead.pop(0)
+        if leaf.has_data():
+            step.append(leaf.ahead.pop(0))
+        return True
 
-    def measure(self, sample):
-        by = self.recipe.blend.by
-        if sample is BLIND or by == "samples":
-            return 1
-        return size_of(sample) if by == "tokens" else max(size_of(sample) - 1, 0)
+    def is_full(self, step):
+        return len(step) == self.now(self.recipe.samples_per_step)
 
-    def weights(self, index):
-        """Round the live weights, and share out the credit of sources that have ended."""
-        given = [self.recipe.sources[name].weight for name in self.names]
-        given = [weight(index) if callable(weight) else weight for weight in given]
-        live = [
-            weight if self.ahead[name] else 0
-            for name, weight in zip(self.names, given, strict=True)
-        ]
-        weights = dict(zip(self.names, round_weights(np.array(live, float)).tolist(), strict=True))
-        for name in self.names if any(live) else ():
-            if not self.ahead[name]:
-                credit, self.credits[name] = self.credits[name], 0
-                gains = {other: weights[other] * credit // Q for other in self.names}
-                gains[max(self.names, key=weights.get)] += credit - sum(gains.values())
-                self.credits = {other: self.credits[other] + gains[other] for other in self.names}
-        return weights
+    def now(self, setting):
+        if not callable(setting):
+            return setting
+        return setting(self.tokens if getattr(setting, "unit", None) == "tokens" else self.index)
 
-    def choose(self, weights):
-        def priority(name):
-            credit, size = self.credits[name], self.measure(self.ahead[name][0])
-            due = max(0, math.ceil(Fraction(-credit, weights[name])))
-            return due, math.ceil(Fraction(Q * size - credit, weights[name])), name
+    def weight_of(self, member):
+        weight = self.set_weights.get(member.name)
+        return self.now(member.spec.weight) if weight is None else weight
 
-        return min(filter(weights.get, self.names), key=priority)
+    def pick(self, group, heads):
+        """Return a group's member whose turn it is, given the source that each would draw from."""
+        blend = self.recipe.blend
+        if blend.rule == "sampled":
+            depth = group.name.count("/") + bool(group.name)
+            uniform = (word(key_of("blend", self.recipe.seed) + depth, self.draws) >> 11) / 2**53
+            odds = group.weights, group.credits, blend.alpha, blend.epsilon * Q
+            return draw_source(*odds, uniform, [0] * len(group.members))
+
+        def priority(number):
+            credit, weight = group.credits[number], group.weights[number]
+            due = max(0, math.ceil(Fraction(-credit, weight)))
+            return due, math.ceil(Fraction(Q * self.turn_of(heads[number]) - credit, weight))
+
+        return min(heads, key=priority)
+
+    def turn_of(self, leaf):
+        """Return the measure of a source's next sample, or step as far as a window's edge."""
+        turn, tokens = leaf.peek(), self.now(self.recipe.tokens_per_step)
+        if self.recipe.blend.per == "step" and turn != [BLIND]:
+            most = self.now(self.recipe.samples_per_step) or math.inf
+            while len(turn) < most and len(more := leaf.peek(len(turn) + 1)) > len(turn):
+                if more[-1] is BLIND or (tokens and sum(map(size_of, more)) > tokens):
+                    break
+                turn = more
+        return sum(measure_of(self.recipe, sample) for sample in turn)

@@ -96,6 +96,49 @@ def test_show_and_find_follow_an_edited_run_from_its_state(stepfeed, project):
         stepfeed("show recipe.json --step 2 --state state.json")
 
 
+def test_show_and_find_follow_set_weights_and_skips_in_a_tree(stepfeed, project):
+    def write(weight):
+        sources = {"own": {"sources": {"notes": "notes.jsonl"}, "weight": weight}, "odd": "odd.csv"}
+        recipe = RECIPE | {"sources": sources, "skip_steps": {"2": 3}}
+        (project / "recipe.json").write_text(json.dumps(recipe))
+
+    write({"type": "piecewise", "points": {"0": 2}})
+    feed = sf.Feed(sf.Recipe.load("recipe.json"))
+    run = list(islice(feed, 4))
+    feed.set_weights({"own": 9})
+    run += feed
+    (project / "state.json").write_text(json.dumps(run[7].state))
+    for index in (2, 5, 9):
+        shown = stepfeed(f"show recipe.json --step {index} --state state.json --json")["samples"]
+        assert [each["row"] for each in shown] == run[index].samples.rows.tolist()
+    find = "find recipe.json --state state.json --row 3 --steps 1K --source own"
+    expected = [step.index for step in run for s in step.samples if s[:2] == ("own/notes", 3)]
+    assert [each["step"] for each in stepfeed(f"{find}/notes --json")["seen"]] == expected
+    with pytest.raises(SystemExit, match=r"'own' is a group.*own/notes"):
+        stepfeed(find)
+    write(1)
+    assert "steps 0 to 3 were not searched" in stepfeed(f"{find}/notes")
+
+
+def test_counts_may_be_written_as_in_a_recipe(stepfeed, capsys):
+    plan = "plan recipe.json --json --max-tokens {0} --widths {0} --steps {1}"
+    assert stepfeed(plan.format("1K", "0.005K")) == stepfeed(plan.format(1000, 5))
+    with pytest.raises(SystemExit):
+        stepfeed("show recipe.json --step 0.0005K")
+    assert "'0.0005K' is not a whole number" in capsys.readouterr().err
+
+
+def test_held_out_takes_the_held_out_recipe(stepfeed, project):
+    (project / "recipe.json").write_text(
+        json.dumps(RECIPE | {"holdout": 0.5, "sources": {"notes": "notes.jsonl"}})
+    )
+    held_out = sf.Recipe.load("recipe.json").held_out()
+    assert stepfeed("plan recipe.json --held-out --json") == sf.forecast(held_out).to_dict()
+    shown = stepfeed("show recipe.json --held-out --step 0 --json")
+    rows = next(iter(sf.Feed(held_out))).samples.rows.tolist()
+    assert (shown["lr"], [each["row"] for each in shown["samples"]]) == (None, rows)
+
+
 def test_find_lists_every_step_that_sees_a_row(stepfeed):
     expected = [
         {"step": step.index, "start": each.start, "stop": each.stop, "epoch": each.epoch}

@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from feeds import Games, Sized, assert_resumes_at_every_step, ids, ids_of
+from feeds import Games, Sized, assert_resumes_at_every_step, ids, ids_of, steered
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from order_oracle import Oracle
 
 import stepfeed as sf
 from stepfeed.order.order import Order
-from stepfeed.schedules import piecewise
+from stepfeed.recipe.tree import members
+from stepfeed.schedules import on_tokens, piecewise
 
 SIZES = st.lists(st.integers(0, 20), max_size=30).map(lambda sizes: [*sizes, 3])
 NUMBERS = st.sampled_from([1, 1, 2, 3, 0.3, 1e-9])
@@ -18,6 +19,7 @@ WEIGHTS = NUMBERS | st.builds(
     st.tuples(NUMBERS, NUMBERS | st.just(0), NUMBERS),
     st.booleans(),
 )
+WEIGHTS |= st.just(on_tokens(piecewise({0: 1, 90: 4})))
 PLAIN = st.builds(
     sf.Source, SIZES.map(Sized), weight=WEIGHTS, epochs=st.sampled_from([None, 1, 2, 0.5, 2.3])
 )
@@ -39,29 +41,60 @@ WINDOWED = st.builds(
 )
 
 
+def groups_of(members, temperatures):
+    sources = st.dictionaries(st.sampled_from("xyz"), members, min_size=1)
+    return st.builds(sf.Group, sources, weight=WEIGHTS, temperature=st.sampled_from(temperatures))
+
+
+# A window's source has no size, for a temperature to go by.
+TEMPERED = groups_of(PLAIN | groups_of(PLAIN, [None, 1]), [1, 2.5])
+MEMBERS = st.one_of(PLAIN, WINDOWED, TEMPERED, groups_of(PLAIN | WINDOWED | TEMPERED, [None]))
+BLENDS = st.builds(
+    sf.Blend,
+    by=st.sampled_from(["tokens", "samples"]),
+    rule=st.sampled_from(["exact", "exact", "sampled"]),
+    per=st.sampled_from(["sample", "sample", "step"]),
+)
+LENGTHS = st.one_of(
+    st.just({}),
+    st.fixed_dictionaries({"steps": st.integers(1, 25)}),
+    st.fixed_dictionaries({"tokens": st.integers(1, 300)}),
+)
+SKIPS = st.dictionaries(st.integers(1, 8), st.integers(1, 4), max_size=2)
+
+
 @st.composite
 def recipes(draw):
-    sources = draw(st.dictionaries(st.sampled_from("abcde"), PLAIN | WINDOWED, min_size=1))
-    steps = draw(st.none() | st.integers(1, 25))
-    if steps:
+    sources = draw(st.dictionaries(st.sampled_from("abc"), MEMBERS, min_size=1))
+    if length := draw(LENGTHS):
         sources["endless"] = sf.Source(Sized(draw(SIZES)), weight=draw(NUMBERS))
     key, least = draw(st.sampled_from([("tokens_per_step", 20), ("samples_per_step", 1)]))
     size = draw(st.integers(least, least + 30) | st.just(lambda step: least + step // 2))
     oversize = draw(st.sampled_from(["error", "split", "truncate", "skip"]))
     return sf.Recipe(
         sources=sources,
-        steps=steps,
+        skip_steps=draw(SKIPS),
         seed=draw(st.integers(0, 5)),
         shuffle=draw(st.booleans()),
         oversize=oversize,
         max_length=None if oversize == "error" else draw(st.integers(6, 12)),
-        blend=sf.Blend(by=draw(st.sampled_from(["tokens", "samples"]))),
-        **{key: size},
+        blend=draw(BLENDS),
+        **{key: size} | length,
     )
 
 
+@st.composite
+def steered_runs(draw):
+    """Draw a recipe, and the weights that are set before some of its steps."""
+    recipe = draw(recipes())
+    names = [member.name for member in members(recipe) if member.name != "endless"]
+    values = NUMBERS | st.none() | st.just(0 if "endless" in recipe.sources else 1)
+    weights = st.dictionaries(st.sampled_from(names), values, min_size=1)
+    return recipe, draw(st.dictionaries(st.integers(0, 7), weights, max_size=3))
+
+
 @given(recipes())
-@settings(max_examples=200)
+@settings(max_examples=150)
 def test_a_feed_gives_the_oracles_steps(recipe):
     expected = list(Oracle(recipe).steps())
     feed = sf.Feed(recipe)
@@ -71,16 +104,24 @@ def test_a_feed_gives_the_oracles_steps(recipe):
     assert ids(feed) == expected[len(expected) // 2 :]
 
 
-@given(recipes(), st.sampled_from(["exact", "sampled"]), st.sampled_from(["sample", "step"]))
-@settings(max_examples=40)
-def test_any_recipe_resumes_at_every_step(recipe, rule, per):
-    assert_resumes_at_every_step(recipe.replace(blend=recipe.blend.replace(rule=rule, per=per)), 10)
-
-
-@given(recipes(), st.sampled_from(["exact", "sampled"]))
+@given(steered_runs())
 @settings(max_examples=60)
-def test_a_forecast_counts_what_the_run_sees(recipe, rule):
-    recipe, layout = recipe.replace(blend=recipe.blend.replace(rule=rule)), sf.Layout(40)
+def test_so_it_does_when_weights_are_set(run):
+    recipe, set_weights = run
+    assert ids(steered(sf.Feed(recipe), set_weights)) == list(Oracle(recipe, set_weights).steps())
+
+
+@given(steered_runs(), st.sampled_from([0] * 7 + [1]))
+@settings(max_examples=40)
+def test_any_recipe_resumes_at_every_step(run, workers):
+    recipe, set_weights = run
+    assert_resumes_at_every_step(recipe, 3 if workers else 8, workers, set_weights)
+
+
+@given(recipes())
+@settings(max_examples=60)
+def test_a_forecast_counts_what_the_run_sees(recipe):
+    layout = sf.Layout(40)
     steps = list(sf.Feed(recipe, layout, dp_rank=0, dp_size=2))
     run = sf.forecast(recipe, layout, 2)
     assert (run.steps, run.tokens) == (len(steps), sum(step.tokens for step in steps))
@@ -93,8 +134,13 @@ def test_a_forecast_counts_what_the_run_sees(recipe, rule):
         assert source.tokens == sum(each.stop - each.start for _, each in seen)
         assert source.share == steps[-1].metrics[f"share/{name}"]
         assert source.epochs == steps[-1].metrics.get(f"epochs/{name}")
-        assert source.windows in (None, len({each.epoch for _, each in seen}))
-        assert source.ends_at is None or source.ends_at == seen[-1][0]
+        assert recipe.skip_steps or source.windows in (None, len({each.epoch for _, each in seen}))
+        assert not seen or source.ends_at in (None, seen[-1][0])
+    for name, group in run.groups.items():
+        own = [s for step in steps for s in step.samples if s.source.startswith(f"{name}/")]
+        assert (group.samples, group.tokens) == (len(own), sum(s.stop - s.start for s in own))
+        assert group.share == steps[-1].metrics[f"share/{name}"]
+        assert group.epochs == steps[-1].metrics.get(f"epochs/{name}")
 
 
 def test_long_runs_over_many_refills_match_too():
@@ -109,7 +155,7 @@ def test_long_runs_over_many_refills_match_too():
 def test_samples_of_billions_of_tokens_overflow_nothing():
     sources = {
         "a": Sized([3 * 10**9, 5, 10**7]),
-        "b": Sized([10**9, 4 * 10**6]),
+        "b": sf.Group({"x": Sized([10**9, 4 * 10**6]), "y": Sized([7, 10**8])}),
         "c": Sized([10**8]),
     }
     recipe = sf.Recipe(sources=sources, samples_per_step=9, steps=30)

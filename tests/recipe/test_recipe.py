@@ -29,6 +29,21 @@ sources:
   2024: notes.txt
 lr: {type: exp, start_lr: 1e-3, stop_lr: 1e-4, decay_steps: 100, decay_rate: 0.9}
 """
+TREE = """\
+tokens: 1.5T
+tokens_per_step: {type: piecewise, unit: tokens, points: {0: 512K, 2B: 4M}}
+max_length: 8K
+skip_steps: {300: 20, 1.5K: 1}
+lr: {type: cosine, unit: tokens, start_lr: 1, stop_lr: 0, warmup_steps: 10B}
+sources:
+  web:
+    weight: 0.6
+    temperature: 1
+    sources:
+      crawl: {data: crawl/*.parquet, window: {episodes: 2M, latest: true, journal: j}}
+      old: {sources: {2019: a.jsonl}}
+  chat: chat.jsonl
+"""
 SMALL = "samples_per_step: 4\nsources:\n  a:\n    data: a.jsonl\n"
 
 
@@ -51,6 +66,18 @@ def test_numbers_are_numbers_and_paths_start_at_the_file(tmp_path):
     games = recipe.sources["games"]
     assert (games.data, games.field) == ("bigtable://project/instance/table", None)
     assert games.window.journal == tmp_path / "j"
+
+
+def test_a_tree_loads_with_its_counts_written_out(tmp_path):
+    recipe = load(tmp_path, TREE)
+    assert (recipe.tokens, recipe.max_length) == (1_500_000_000_000, 8000)
+    assert recipe.skip_steps == {300: 20, 1500: 1}
+    assert recipe.tokens_per_step["points"] == {0: 512_000, 2 * 10**9: 4 * 10**6}
+    crawl, old = recipe.sources["web"].sources.values()
+    assert (crawl.window.episodes, crawl.window.journal) == (2_000_000, tmp_path / "j")
+    assert old == sf.Group({"2019": f"{tmp_path}/a.jsonl"})
+    assert sf.schedules.linear(1, 0, steps="2K", warmup_steps="1K")(1500) == 0.5
+    assert load(tmp_path, json.dumps(as_json(TREE)), "r.json").skip_steps == recipe.skip_steps
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -81,6 +108,13 @@ def test_a_folder_with_brackets_is_no_glob(tmp_path):
         (SMALL + "    epochs: 2\n    window: {episodes: 5}", "line 5: .*does not apply"),
         (SMALL + "step: 5", "line 5: step: unknown key: did you mean 'steps'"),
         (SMALL + "steps: 1.5", "line 5: steps: must be"),
+        (SMALL + "tokens: 4m", "line 5: tokens: .*may end in K, M, B or T"),
+        (SMALL + "tokens: 1.0005K", "line 5: tokens: must be"),
+        (SMALL + "steps: 5\ntokens: 2B", "line 6: tokens: give it or steps, not both"),
+        (SMALL + "skip_steps: [300]", "line 5: skip_steps: must map a step"),
+        (SMALL + "skip_steps: {-1: 2}", "line 5: skip_steps: '-1' is not a step"),
+        (SMALL + "skip_steps:\n  3: 80M", "line 6: skip_steps.3: .*over the limit"),
+        (SMALL + "  g:\n    sources:\n      b: {data: b, epoch: 1}", "line 7: sources.g.sources.b"),
         (SMALL + "steps: true", "line 5: steps: must be a number"),
         (SMALL + "oversize: trunc", "line 5: oversize: .*did you mean 'truncate'"),
         (SMALL + "oversize: skip", "line 5: oversize: skip needs a max_length"),
@@ -132,3 +166,6 @@ def test_the_schema_takes_good_recipes_and_flags_typos():
         ("2e10", "many"),
     ]
     assert [validator.is_valid(as_json(FULL.replace(*typo))) for typo in typos] == [False] * 5
+    validator.validate(as_json(TREE))
+    typos = [("1.5T", "1.5X"), ("temperature", "heat"), ("latest", "last"), ("300: 20", "300: -1")]
+    assert [validator.is_valid(as_json(TREE.replace(*typo))) for typo in typos] == [False] * 4

@@ -224,6 +224,12 @@ def disagreement(about):
     ranks = {"dp_rank": 0, "dp_size": 2} if about == "dp_rank" else {}
     feed = sf.Feed(recipe, sf.Layout(32 if odd and about == "layout" else 64), **ranks)
     feed.seek(int(odd and about == "step"))
+    if about == "weights":  # with one source, the samples are the same all the while
+        feed.set_weights({"a": 3 if odd else 2})
+    if about == "step of the weights":
+        for turn in (0, 1):
+            feed.seek(turn)
+            feed.set_weights({"a": 2} if turn == odd else {})
     model = toys.TinyLM() if about == "unwrapped" else DistributedDataParallel(toys.TinyLM())
     try:
         accumulate(model, next(iter(feed)), causal_lm_loss)

@@ -45,6 +45,12 @@ def held_out_feed(layout):
     return sf.Feed(sf.Recipe(sources={"held_out": HELD_OUT}, samples_per_step=4), layout)
 
 
+def feed_by_tokens():
+    """Three steps of 16 tokens, or more once `short` has all the weight."""
+    sources = {"long": [[1] * 8] * 9, "short": sf.Source([[2] * 2] * 9, weight=0)}
+    return sf.Feed(sf.Recipe(sources={"g": sf.Group(sources)}, tokens=48, samples_per_step=2))
+
+
 def growing_feed(folder):
     """It has three steps so far, and asking for a fourth is an error."""
     log = sf.EpisodeLog(folder)

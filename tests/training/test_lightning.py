@@ -17,6 +17,7 @@ from training.resume_jobs import (
     STEPS,
     Module,
     assert_static_weights,
+    feed_by_tokens,
     growing_feed,
     held_out_feed,
     lightning_trainer,
@@ -69,6 +70,17 @@ def test_a_run_is_stopped_finished_and_extended(tmp_path):
         trained = module(AsksForTheLength, sf.Feed(recipe(steps=steps), PACKED))
         (trainer := lightning_trainer(tmp_path)).fit(trained, ckpt_path=path)
         assert_static_weights(trained, steps)
+
+
+def test_a_run_ends_by_its_tokens_under_weights_that_a_callback_sets(tmp_path):
+    def steer(trainer, trained, outputs, batch, index):
+        tokens.append(batch.step.tokens)
+        if batch.step.index == 1:
+            trained.feed.set_weights({"g/long": 0, "g/short": 1})
+
+    tokens, callbacks = [], [LambdaCallback(on_train_batch_end=steer)]
+    lightning_trainer(tmp_path, callbacks=callbacks).fit(module(feed=feed_by_tokens()))
+    assert tokens == [16, 16, 4, 4, 4, 4]
 
 
 def test_a_resume_from_every_step_validates_and_ends_the_same(tmp_path):

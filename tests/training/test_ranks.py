@@ -147,6 +147,8 @@ def test_fsdp_keeps_apart_the_heads_that_different_ranks_use(on_ranks):
         ("data", "rank 1 has another recipe, data or layout than rank 0"),
         ("layout", "rank 1 has another recipe, data or layout than rank 0"),
         ("step", "rank 1 has another step number than rank 0"),
+        ("weights", "Call set_weights on all of them"),
+        ("step of the weights", "Call set_weights on all of them"),
         ("dp_rank", "the shares of dp_rank [0, 0]"),
         ("unwrapped", "the model is not data-parallel"),
     ],

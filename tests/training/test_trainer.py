@@ -12,6 +12,7 @@ from training.resume_jobs import (
     SOURCES,
     STEPS,
     assert_static_weights,
+    feed_by_tokens,
     growing_feed,
     held_out_feed,
     rate,
@@ -92,6 +93,31 @@ def test_a_finite_run_resumed_with_smaller_steps_runs_to_its_end(make):
     make({"max_steps": 1}, feed(6)).train()
     (trainer := make(feed=feed(1))).train(resume_from_checkpoint=True)
     assert logged(trainer, "samples") == [6, 1, 1, 1, 1]
+
+
+def test_a_run_ends_by_its_tokens_under_weights_that_a_callback_sets(make, tmp_path):
+    class Steers(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                feed.set_weights({"g/long": 0, "g/short": 1})
+
+    feed = feed_by_tokens()
+    (trainer := make({"save_steps": 2, "save_total_limit": 9}, feed, callbacks=[Steers()])).train()
+    assert logged(trainer, "tokens") == [16, 16, 4, 4, 4, 4]
+    (trainer := make(feed=feed_by_tokens())).train(str(tmp_path / "checkpoint-2"))
+    assert logged(trainer, "tokens") == [16, 16, 4, 4, 4, 4]
+
+
+def test_a_seek_is_not_lost_in_silence(make, caplog):
+    (feed := sf.Feed(recipe(), PACKED)).seek(4)
+    make({"max_steps": 2}, feed).train()
+    assert "the seek is undone" in caplog.text
+    feed.seek(4)
+    with pytest.raises(sf.StepfeedError, match=r"remove the seek.*skip_steps=\{2: 2\}"):
+        make(feed=feed).train(resume_from_checkpoint=True)
+    trainer = make({"max_steps": 3}, sf.Feed(recipe().replace(skip_steps={2: 2}), PACKED))
+    trainer.train(resume_from_checkpoint=True)
+    assert logged(trainer, "tokens")[-1] == next(iter(feed)).tokens
 
 
 def test_a_growing_log_needs_max_steps_and_no_step_is_taken_early(make, tmp_path):
