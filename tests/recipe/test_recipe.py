@@ -76,6 +76,7 @@ def test_a_tree_loads_with_its_counts_written_out(tmp_path):
     crawl, old = recipe.sources["web"].sources.values()
     assert (crawl.window.episodes, crawl.window.journal) == (2_000_000, tmp_path / "j")
     assert old == sf.Group({"2019": f"{tmp_path}/a.jsonl"})
+    assert sf.Layout("8K") == sf.Layout(8000)
     assert sf.schedules.linear(1, 0, steps="2K", warmup_steps="1K")(1500) == 0.5
     assert load(tmp_path, json.dumps(as_json(TREE)), "r.json").skip_steps == recipe.skip_steps
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from stepfeed._counts import expand
 from stepfeed._types import Ints
 from stepfeed.batching.arrays import is_tensor, to_numpy
 from stepfeed.errors import DataError, SettingError
@@ -26,10 +27,10 @@ def as_number(value: Any) -> float | None:
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
-    """Return `value` as an int. A whole float such as 1e9 will do."""
+    """Return `value` as an int. A whole float such as 1e9, or "1B", will do."""
     if type(value) is int and value >= least:
         return value
-    number = as_number(value)
+    number = as_number(expand(value))
     if number is None or number % 1 or number < least:
         raise SettingError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(number)
