@@ -4,7 +4,7 @@ from torch import nn
 from training import toys
 
 import stepfeed as sf
-from stepfeed.torch import Loss, causal_lm_loss, evaluate
+from stepfeed.torch import Loss, causal_lm_loss, evaluate, sum_by_sample, token_log_probs
 
 SAMPLES = toys.documents(10)
 
@@ -85,3 +85,19 @@ def test_a_loss_that_takes_a_gradient_is_told_how_to():
         evaluate(model, feed, force_loss)
     loss = evaluate(model, feed, torch.enable_grad()(force_loss))
     assert (loss, model.weight.grad) == (pytest.approx(model.weight.square().sum().item()), None)
+
+
+def test_a_groups_loss_is_the_mean_over_its_sources():
+    def loss_fn(model, data):
+        return sum_by_sample(-token_log_probs(model, data), data)
+
+    def evaluated(sources):
+        return evaluate(model, sf.Feed(sf.Recipe(sources=sources, samples_per_step=4)), loss_fn)
+
+    model, samples = toys.TinyLM(), toys.documents(9)
+    web = {"crawl": samples[:2], "edu": samples[2:7]}
+    losses = evaluated({"web": sf.Group(web), "chat": samples[7:]}).by_source
+    assert set(losses) == {"web/crawl", "web/edu", "chat"}
+    assert losses["web"] == pytest.approx(float(evaluated(web)))
+    with pytest.raises(KeyError):
+        losses["we"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepfeed._types import Floats, Ints
 from stepfeed.errors import DataError, SettingError, suggest
+from stepfeed.torch.by_source import BySource
 from stepfeed.torch.losses import Loss
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.tensors import to_device, widened
@@ -55,7 +56,7 @@ class Fractions:
         total, count = self.loss
         result = MeanLoss(total / count if count else 0.0)
         result.no_targets, result.samples, result.outputs = not count, self.samples, []
-        result.by_source = _divided(self.by_source) if self.has_sources else {}
+        result.by_source = BySource.of(self.by_source) if self.has_sources else {}
         result.metrics = _divided(self.named) | {
             name: total / max(self.counts[unit], 1) for name, (total, unit) in self.terms.items()
         }
