@@ -254,7 +254,14 @@ class Oracle:
         if blend.rule == "sampled":
             depth = group.name.count("/") + bool(group.name)
             uniform = (word(key_of("blend", self.recipe.seed) + depth, self.draws) >> 11) / 2**53
-            odds = group.weights, group.credits, blend.alpha, blend.epsilon * Q
+            odds = (
+                group.weights,
+                group.credits,
+                0,
+                len(group.members),
+                blend.alpha,
+                blend.epsilon * Q,
+            )
             return draw_source(*odds, uniform, [0] * len(group.members))
 
         def priority(number):

@@ -6,6 +6,7 @@ from feeds import Games, Sized, ids, ids_of, through_json
 
 import stepfeed as sf
 from stepfeed.order.order import Order
+from stepfeed.recipe.tree import keys_of
 
 TEN = Sized([10] * 50)
 RECIPE = sf.Recipe(
@@ -113,6 +114,11 @@ def test_collate_reset_and_window_take_full_names_and_groups():
     games = sf.Source(Games([2] * 9, finished=True), window={"episodes": 3})
     feed = sf.Feed(sf.Recipe(sources={"own": sf.Group({"games": games})}, samples_per_step=2))
     assert feed.window("own/games", 1).start == 3
+
+
+def test_a_full_name_leads_back_to_its_keys():
+    recipe = RECIPE.replace(sources={"a": TEN, "a/b": sf.Group({"c": sf.Group({"d/e": TEN})})})
+    assert keys_of(recipe, "a/b/c/d/e") == ("sources", "a/b", "sources", "c", "sources", "d/e")
 
 
 def test_a_flat_recipe_with_slashes_stays_flat_and_can_become_a_tree(caplog):

@@ -64,7 +64,7 @@ class Run:
                 return self._max_steps
             raise SettingError(
                 "the trainer needs the run's length, and this feed's cannot be known: "
-                "give the recipe `steps` or `tokens`, or the trainer `max_steps`"
+                "give the recipe `steps`, or the trainer `max_steps`"
             ) from None
         if self._max_steps > total and not self.feed._cursor.steering.set_weights:
             raise SettingError(

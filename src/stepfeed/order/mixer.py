@@ -65,13 +65,18 @@ class Mixer:
 
         before, ends = self.cursor, steps.ends()
         given = self._queues.table[:, GIVEN_SAMPLES:].copy()
-        self.cursor = replace(
-            before,
+        self.cursor = Cursor(  # in full, since `replace` is slow beside a small step
             step=before.step + len(ends),
             tokens=before.tokens + int((given[:, TOKENS] - before.given[:, TOKENS]).sum()),
             given=given,
             credits=Credits(self._credits.values, self._credits.draws),
             samplers=self._queues.samplers,
+            skipped=before.skipped,
+            steering=before.steering,
+            scale=before.scale,
+            removed=before.removed,
+            seen_at_edit=before.seen_at_edit,
+            history=before.history,
         )
         samples = Samples(self._names, steps.table())
         return StepRange(samples, ends, weights, steps.opened, before, self.cursor)

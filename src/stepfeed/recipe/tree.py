@@ -19,7 +19,7 @@ class Member(NamedTuple):
 
     @property
     def is_group(self) -> bool:
-        return hasattr(self.spec, "sources")
+        return bool(_members_of(self.spec))
 
 
 def members(recipe: "Recipe") -> list[Member]:
@@ -29,7 +29,7 @@ def members(recipe: "Recipe") -> list[Member]:
     stack = [Member(name, ("sources", name), None, spec) for name, spec in own]
     while stack:
         found.append(member := stack.pop())
-        own = sorted(getattr(member.spec, "sources", {}).items(), reverse=True)
+        own = sorted(_members_of(member.spec).items(), reverse=True)
         stack += [
             Member(f"{member.name}/{name}", (*member.keys, "sources", name), member.name, spec)
             for name, spec in own
@@ -44,9 +44,17 @@ def leaves(recipe: "Recipe") -> dict[str, "Source"]:
 
 def keys_of(recipe: "Recipe", name: str) -> tuple[str, ...]:
     """Return where a source or a group stands in the recipe, for an error."""
-    if name in recipe.sources:
-        return "sources", name
-    return next(member.keys for member in members(recipe) if member.name == name)
+    keys: tuple[str, ...] = ()
+    sources = recipe.sources
+    while name not in sources:  # `check_names` leaves one way down
+        group = next(g for g in sources if name.startswith(f"{g}/") and _members_of(sources[g]))
+        keys, name = (*keys, "sources", group), name.removeprefix(f"{group}/")
+        sources = _members_of(sources[group])
+    return *keys, "sources", name
+
+
+def _members_of(spec: "Source | Group") -> dict[str, "Source | Group"]:
+    return getattr(spec, "sources", {})
 
 
 def within(group: str, names: Iterable[str]) -> list[str]:

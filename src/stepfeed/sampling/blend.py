@@ -141,7 +141,7 @@ def _draw_exact(
         if weights[node] > 0:
             weight, credit = weights[node], credits[node]
             measure = _next_measure(queues, pending, heads[node])
-            if abs(float(credit)) + float(TOTAL_WEIGHT) * measure > _SAFE_CREDIT:
+            if _may_overflow(credit, weight, 0, measure):
                 return Pause.OVERFLOW, source
             deadlines[node] = now - (credit - TOTAL_WEIGHT * measure) // weight
             if credit >= 0:
@@ -169,15 +169,18 @@ def _draw_exact(
         while measure >= 0 and member != root:
             group = tree[member, PARENT]
             times[group] += measure
-            if not _settle(weights, credits, member, times[group] - settled_at[member], measure):
+            elapsed, weight = times[group] - settled_at[member], weights[member]
+            if _may_overflow(credits[member], weight, elapsed, measure):
                 return Pause.OVERFLOW, source
+            credits[member] += weight * elapsed - TOTAL_WEIGHT * measure
             settled_at[member] = times[group]
             member = group
 
     for node in range(root):
         elapsed = times[tree[node, PARENT]] - settled_at[node]
-        if not _settle(weights, credits, node, elapsed, 0):
+        if _may_overflow(credits[node], weights[node], elapsed, 0):
             return Pause.OVERFLOW, source
+        credits[node] += weights[node] * elapsed
     return pause, source
 
 
@@ -205,9 +208,7 @@ def _draw_sampled(
             word = random_word(level_key, np.uint64(draws + counters[PICKED]))
             uniform = math.ldexp(float(word >> np.uint64(11)), -53)
             first, stop = tree[node, FIRST], tree[node, STOP]
-            node = first + draw_source(
-                weights[first:stop], credits[first:stop], alpha, epsilon, uniform, odds
-            )
+            node = draw_source(weights, credits, first, stop, alpha, epsilon, uniform, odds)
             level_key += np.uint64(1)
         source = tree[node, SOURCE]
         pause, measure = _take(source, queues, pending, counters, picks, cuts)
@@ -221,13 +222,8 @@ def _draw_sampled(
 
 
 @inlined
-def _settle(weights: Ints, credits: Ints, node: int, elapsed: int, given: int) -> bool:
-    """Bring a node's credit up to date, unless it might overflow."""
-    gain, loss = float(weights[node]) * elapsed, float(TOTAL_WEIGHT) * given
-    if abs(float(credits[node])) + gain + loss > _SAFE_CREDIT:
-        return False
-    credits[node] += weights[node] * elapsed - TOTAL_WEIGHT * given
-    return True
+def _may_overflow(credit: int, weight: int, elapsed: int, given: int) -> bool:
+    return abs(float(credit)) + float(weight) * elapsed + float(TOTAL_WEIGHT) * given > _SAFE_CREDIT
 
 
 @inlined

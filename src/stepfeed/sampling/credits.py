@@ -49,6 +49,8 @@ class Credits:
             return draw_source(
                 weights,
                 self.values.astype(np.float64),
+                0,
+                len(weights),
                 rule.alpha,
                 rule.epsilon * TOTAL_WEIGHT,
                 (int(word[0]) >> 11) / 2**53,

@@ -2,33 +2,41 @@
 
 import math
 
-from stepfeed._jit import kernel_helper
+from stepfeed._jit import inlined, kernel_helper
 from stepfeed._types import Floats, Ints
 
 _LN2 = 0.6931471805599453
 
 
-@kernel_helper
+@inlined
 def draw_source(
-    weights: Ints, credits: Floats, alpha: float, epsilon: float, uniform: float, odds: Floats
+    weights: Ints,
+    credits: Floats,
+    first: int,
+    stop: int,
+    alpha: float,
+    epsilon: float,
+    uniform: float,
+    odds: Floats,
 ) -> int:
-    """Draw with odds of weight * (epsilon + max(credit, 0)) ^ alpha; by weight if all are 0.
+    """Draw one of [first, stop), with odds of weight * (epsilon + max(credit, 0)) ^ alpha.
 
-    `epsilon` is in the credits' units, `uniform` is in [0, 1), and `odds` is scratch space.
+    It goes by weight if those are all 0. `epsilon` is in the credits' units, `uniform` is in
+    [0, 1), and `odds` is scratch space.
     """
     largest = 0.0
-    for source in range(len(weights)):
+    for source in range(first, stop):
         if weights[source] > 0:
             largest = max(largest, epsilon + max(credits[source], 0.0))
     total = 0.0
-    for source in range(len(weights)):
+    for source in range(first, stop):
         if weights[source] > 0:
             # Taken relative to the largest, no power overflows.
             need = (epsilon + max(credits[source], 0.0)) / largest if largest > 0 else 1.0
             total += weights[source] * power(need, alpha)
         odds[source] = total
     drawn = uniform * total
-    source = 0
+    source = first
     while odds[source] <= drawn and odds[source] < total:
         source += 1
     return source

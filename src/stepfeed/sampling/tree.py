@@ -48,6 +48,10 @@ class Tree:
             self.table[span, PARENT] = node
             self.table[node, FIRST], self.table[node, STOP] = span.start, span.stop
         self.inner = [node for node in self.groups if node != self.root]
+        self._parents: list[int] = self.table[:, PARENT].tolist()
+        self._depths = {self.root: 0}
+        for group in self.inner:
+            self._depths[group] = self._depths[self._parents[group]] + 1
 
     @classmethod
     def flat(cls, count: int) -> "Tree":
@@ -58,7 +62,7 @@ class Tree:
         node = int(self.leaves[source])
         while node != self.root:
             yield node
-            node = int(self.table[node, PARENT])
+            node = self._parents[node]
 
     def totals(self, amounts: NDArray[Any]) -> NDArray[Any]:
         """Return an amount for each node, from one for each source."""
@@ -85,19 +89,16 @@ class Tree:
         return np.concatenate([round_weights(live[members]) for members in self.groups.values()])
 
     def can_draw(self, weights: Ints) -> bool:
-        return bool(weights[self.groups[self.root]].any())
+        return bool(np.count_nonzero(weights[self.groups[self.root]]))
 
     def choose(
         self, credits: Credits, weights: Ints, next_sizes: Sequence[int], rule: SampledRule | None
     ) -> int:
         """Return the source whose turn it is: drawn by `rule`, or by the exact rule if None."""
         heads = self.table[:, SOURCE].tolist()
-        depths = {self.root: 0}
-        for group in self.inner:
-            depths[group] = depths[int(self.table[group, PARENT])] + 1
         for group, members in reversed(self.groups.items()):
-            if weights[members].any():
-                own_rule = rule and replace(rule, key=(rule.key + depths[group]) % 2**64)
+            if group == self.root or weights[members].any():
+                own_rule = rule and replace(rule, key=(rule.key + self._depths[group]) % 2**64)
                 sizes = [next_sizes[head] for head in heads[members]]
                 own = Credits(credits.values[members], credits.draws)
                 heads[group] = heads[members.start + own.choose(weights[members], sizes, own_rule)]
@@ -105,9 +106,9 @@ class Tree:
 
     def charge(self, credits: Credits, weights: Ints, source: int, size: int) -> None:
         """Account for a sample that `source` gave, in each group above it."""
-        values = np.array(credits.as_ints(), object)
+        values = credits.values.astype(object)
         for node in self.path(source):
-            members = self.groups[int(self.table[node, PARENT])]
+            members = self.groups[self._parents[node]]
             own = Credits(values[members])
             own.charge(weights[members], node - members.start, size)
             values[members] = own.values
@@ -117,7 +118,7 @@ class Tree:
         """Hand the credit of each ended source or group to its siblings, if any can be drawn."""
         has_ended = self.totals((~ended).astype(np.int64)) == 0
         for node in np.flatnonzero(has_ended & (credits.values != 0)).tolist():
-            members = self.groups[int(self.table[node, PARENT])]
+            members = self.groups[self._parents[node]]
             if weights[members].any():
                 values = np.array(credits.as_ints(), object)
                 own = Credits(values[members])
