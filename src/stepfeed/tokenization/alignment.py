@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from stepfeed._types import Ints
 from stepfeed.tokenization.tokenizer import Tokenizer
 
+_MARGIN = 64  # characters at each end of an excerpt, whose tokens may not be those of the whole
+
 
 def touched(
     tokenizer: Tokenizer, text: str, ids: NDArray[Any], spans: Sequence[tuple[int, int]]
@@ -17,7 +19,7 @@ def touched(
     """Return which of the tokens of `text` lie in one of the spans, or across an end of one."""
     edges = [edge for span in spans for edge in span]
     if (ends := _token_ends(tokenizer.spellings(ids), text.encode())) is None:
-        token_edges = _by_prefixes(tokenizer, text, ids, edges)
+        token_edges = _by_encoding(tokenizer, text, ids, edges)
     else:
         if not text.isascii():
             edges = list(accumulate(len(text[a:b].encode()) for a, b in pairwise([0, *edges])))
@@ -48,11 +50,28 @@ def _token_ends(spellings: list[bytes], text: bytes) -> Ints | None:
     return np.array(ends, np.int64)
 
 
-def _by_prefixes(tokenizer: Tokenizer, text: str, ids: NDArray[Any], edges: list[int]) -> list[int]:
-    """Far slower, but right for a tokenizer that changes the text, as by making it lower case."""
-    token_edges = []
-    for number, prefix in enumerate(tokenizer.encode([text[:edge] for edge in edges])):
-        common = min(len(prefix), len(ids))
-        differences = np.flatnonzero(prefix[:common] != ids[:common])
-        token_edges.append(int(differences[0]) + number % 2 if len(differences) else common)
+def _by_encoding(tokenizer: Tokenizer, text: str, ids: NDArray[Any], edges: list[int]) -> list[int]:
+    """Slower, but right for a tokenizer that changes the text, as by making it lower case.
+
+    The tokens from one edge to the next are counted in an excerpt, so the work stays linear.
+    """
+    token_edges, done = [], 0
+    for number, (previous, edge) in enumerate(pairwise([0, *edges])):
+        start = max(previous - _MARGIN, 0)
+        stops = edge + _MARGIN, previous, edge
+        excerpt, before, upto = tokenizer.encode([text[start:stop] for stop in stops])
+        first, last = _shared(before, excerpt), _shared(upto, excerpt)
+        if np.array_equal(excerpt[first : last + 1], ids[done : done + last + 1 - first]):
+            done += last - first
+        else:  # the excerpt starts or stops in a very long word
+            [upto] = tokenizer.encode([text[:edge]])
+            done = last = _shared(upto, ids)
+        token_edges.append(done + (number % 2 and last < len(upto)))  # one lies across the end
     return token_edges
+
+
+def _shared(one: NDArray[Any], other: NDArray[Any]) -> int:
+    """Return how many tokens both start with."""
+    length = min(len(one), len(other))
+    differences = np.flatnonzero(one[:length] != other[:length])
+    return int(differences[0]) if len(differences) else length
