@@ -6,9 +6,9 @@ and one that could be far larger than its inputs is estimated before it is built
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
+from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
 from functools import wraps
-from types import GeneratorType
+from types import BuiltinMethodType, GeneratorType
 from typing import Any
 
 from jinja2 import Template, nodes
@@ -21,6 +21,13 @@ from stepfeed import _limits as limits
 from stepfeed.errors import SettingError
 
 _OF_A_DICT = frozenset(dir(dict))
+# The methods that templates call most. They change nothing, and give no more than they are given.
+_READERS = {
+    *((str, name) for name in ("startswith", "endswith", "strip", "lstrip", "rstrip", "split")),
+    *((dict, name) for name in ("get", "items", "keys", "values")),
+}
+_TEXTS = (str, bytes)
+_CONTAINERS = (dict, list, tuple, range, MappingView)
 _CALL = 5  # a call takes as long as this many turns of a loop
 _ITEM = 8  # an item of a list takes the room of this many characters
 _BIT = 256  # and a bit of a number, since arithmetic on long ones is slow
@@ -57,27 +64,28 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """Compile a template, and return a function that renders it within the limits."""
         if len(source) > limits.MAX_TEMPLATE_SOURCE:
             raise TemplateLimitError(f"{limits.MAX_TEMPLATE_SOURCE:,} characters in its source")
+        self.optimized = False  # folding constants takes longer than it saves
         self.globals.pop("lipsum", None)  # random text, of any length
         self.filters = {name: _limited(name, each) for name, each in self.filters.items()}
         self.filters |= {"_turns": _turns, "_built": _built, "_printed": _printed}
         tree = _Counting().visit(self.parse(source)).set_environment(self)
         template: Template = self.from_string(tree)
+        template.globals = dict(template.globals)  # each render copies it, and a ChainMap is slow
 
         def render(**variables: Any) -> str:
             _spent.operations = _spent.text = 0
-            return template.render(**variables)
+            return template.render(variables)
 
         return render
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _OF_A_DICT and attribute in obj:
-            return obj[attribute]  # as Jinja finds it, without first raising an error
+        """Find what Jinja would, without its slow checks where they cannot fail."""
+        if (kind := type(obj)) is dict and attribute not in _OF_A_DICT:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        is_open = kind is LoopContext or kind is Namespace or (kind, attribute) in _READERS
+        if is_open and attribute[0] != "_" and (value := getattr(obj, attribute, self)) is not self:
+            return value
         return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if type(obj) in (str, LoopContext, Namespace):  # Jinja's slow checks are for other types
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
 
     def concat(self, parts: Iterable[str]) -> str:
         parts = list(parts)
@@ -86,6 +94,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
         _operate(_CALL)
+        is_method = type(function) is BuiltinMethodType
+        if is_method and (type(function.__self__), function.__name__) in _READERS:
+            options.pop("_loop_vars", None)  # Jinja's own
+            options.pop("_block_vars", None)
+            return _built(function(*args, **options))
         if isinstance(function, LoopContext):  # the next level of a recursive loop
             args = tuple(map(_turns, args))
         elif isinstance(owner := _owner(function), str | bytes | int):
@@ -134,14 +147,16 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def limited(*args: Any, **options: Any) -> Any:
-        value, *rest = args[first:]
+        value = args[first]
         if name in _LAZY:
             _operate(_count(value))
         elif name not in _QUICK:
-            value = list(value) if type(value) is GeneratorType else value
-            _build(_deep_length(value))
-            _check(_growth(name, value, [*rest, *options.values()]))
-        result = function(*args[:first], value, *rest, **options)
+            if type(value) is GeneratorType:
+                args = (*args[:first], value := list(value), *args[first + 1 :])
+            _printed(value)
+            if arguments := [*args[first + 1 :], *options.values()]:
+                _check(_growth(name, value, arguments))
+        result = function(*args, **options)
         return _turns(result) if type(result) is GeneratorType else _built(result)
 
     return limited
@@ -178,21 +193,21 @@ def _count(value: Any) -> int:
 
 
 def _length(value: Any) -> int:
-    if isinstance(value, str | bytes):
+    if isinstance(value, _TEXTS):
         return len(value)
-    return len(value) * _ITEM if isinstance(value, list | tuple | dict) else 0
+    return len(value) * _ITEM if isinstance(value, (list, tuple, dict)) else 0
 
 
 def _deep_length(value: Any) -> int:
     """Return about how long a value is when printed. A list may hold another many times over."""
     total, waiting = 0, [value]
     while waiting:
-        if isinstance(item := waiting.pop(), str | bytes):
+        if isinstance(item := waiting.pop(), _TEXTS):
             total += len(item)
-        elif isinstance(item, list | tuple | dict | range | MappingView):
+        elif isinstance(item, _CONTAINERS):
             _operate(len(item))
             total += len(item)
-            waiting += [*item, *item.values()] if isinstance(item, Mapping) else item  # type: ignore[arg-type]
+            waiting += [*item, *item.values()] if isinstance(item, dict) else item  # type: ignore[arg-type]
     return total
 
 

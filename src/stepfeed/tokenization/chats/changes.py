@@ -5,7 +5,7 @@ from typing import Any
 
 from stepfeed.tokenization.chats.answers import Answer
 from stepfeed.tokenization.chats.first_release import as_released
-from stepfeed.tokenization.chats.messages import Chat, column, plain
+from stepfeed.tokenization.chats.messages import Chat, column
 from stepfeed.tokenization.chats.tracing import Trace
 from stepfeed.tokenization.tokenizer import Tokenizer
 
@@ -30,7 +30,6 @@ class Changes:
     ) -> None:
         if self.found:
             return
-        values = plain(values)
         roles = [None, *(message["role"] for message in chat.messages), None]
         last_question = max(n for n, role in enumerate(roles) if role == "user" or not n)
         turns = {
@@ -47,7 +46,7 @@ class Changes:
         self.found = self._released(values, record, chosen) != (trace.text, spans)
 
     def _released(self, values: list[Any], record: Any, turns: list[int]) -> Any:
-        return as_released(self._tokenizer, plain(values), _tools(record), turns)
+        return as_released(self._tokenizer, values, _tools(record), turns)
 
 
 def _tools(record: Any) -> Any:
@@ -61,10 +60,12 @@ def _traits(message: dict[str, Any]) -> tuple[bool, ...]:
 
 def _form(value: Any, key: str = "") -> Hashable:
     """Return the keys, types and roles in a value, without its texts or their number."""
+    if type(value) is str:
+        return value if key in ("role", "from") else bool(value)
     if isinstance(value, dict) and key not in ("arguments", "properties"):
-        return tuple((name, _form(each, name)) for name, each in value.items())
+        return (*value, *map(_form, value.values(), value))
     if isinstance(value, dict):
         return None in value.values()
     if isinstance(value, list):
         return frozenset(map(_form, value))
-    return value if key in ("role", "from") else (type(value).__name__, bool(value))
+    return type(value), bool(value)

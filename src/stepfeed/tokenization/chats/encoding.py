@@ -8,7 +8,7 @@ from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.tokenization.chats.answers import check_losses, find_answers
 from stepfeed.tokenization.chats.changes import Changes
 from stepfeed.tokenization.chats.dialect import dialect_of
-from stepfeed.tokenization.chats.messages import Chat, message_list, read_chat
+from stepfeed.tokenization.chats.messages import Chat, message_list, plain, read_chat
 from stepfeed.tokenization.chats.template import Template
 from stepfeed.tokenization.chats.tracing import Span, trace
 from stepfeed.tokenization.texts import checked_text, is_chat_in_json
@@ -36,7 +36,7 @@ class ChatRenderer:
                 "tokenizer of an instruction-tuned model, or set `chat_template` to a file"
             )
         try:
-            chat = read_chat(*_context_and_rest(values), record)
+            chat = read_chat(*_context_and_rest(values := plain(values)), record)
             source = self._source(chat)
             variables = {**self._tokenizer.template_tokens, **chat.arguments}
             dialect = dialect_of(source, variables, bool(chat.tools))

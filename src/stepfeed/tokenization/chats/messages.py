@@ -15,6 +15,7 @@ from stepfeed.tokenization.chats.template import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one thing, by three names
 _WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _CALLERS = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -43,7 +44,8 @@ def read_chat(context: Sequence[Any], rest: Sequence[Any], record: Any) -> Chat:
         message = _message(each, is_padded)
         is_trained = message["role"] == "assistant" and number >= len(context)
         is_trained = is_trained and _has_weight(message, chat)
-        if _is_caller(each) and number and _is_caller(given[number - 1]):  # parallel calls
+        is_parallel = number and "tool_calls" in message and _is_caller(given[number - 1])
+        if is_parallel and _is_caller(each):
             chat.messages[-1]["tool_calls"] += message["tool_calls"]
         else:
             chat.messages.append(message)
@@ -58,8 +60,7 @@ def read_chat(context: Sequence[Any], rest: Sequence[Any], record: Any) -> Chat:
 
 
 def message_list(value: Any) -> list[Any]:
-    """Return the messages in a field, which may be JSON or what pandas makes of a list."""
-    value = plain(value)
+    """Return the messages in a `plain` field, which may be JSON."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         value = _parsed(value, "the chat")
     if isinstance(value, dict):
@@ -97,11 +98,11 @@ def plain(value: Any) -> Any:
     """Undo what pandas does to a column of lists: arrays at every depth, and NaN for a gap."""
     if type(value) is str:
         return value
-    if isinstance(value, dict | Mapping):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, (dict, Mapping)):
+        return {key: each if type(each) is str else plain(each) for key, each in value.items()}
+    if isinstance(value, (np.ndarray, np.generic)):
         value = value.tolist()
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [plain(each) for each in value]
     return None if is_absent(value) else value
 
@@ -126,11 +127,11 @@ def _add_columns(chat: Chat, record: Any, is_padded: bool) -> None:
 
 
 def _as_mapping(message: Any) -> Message:
+    if isinstance(message, dict):
+        return message
     if _is_object_in_json(message):  # as datasets keeps messages whose keys differ
-        message = _parsed(message, "a message")
-    if not isinstance(message, dict):
-        raise BadRecordError(f"a message must have a role and content, not be {message!r:.60}")
-    return message
+        return dict(_parsed(message, "a message"))
+    raise BadRecordError(f"a message must have a role and content, not be {message!r:.60}")
 
 
 def _is_caller(message: Message) -> bool:
@@ -138,6 +139,8 @@ def _is_caller(message: Message) -> bool:
 
 
 def _message(given: Message, is_padded: bool) -> Message:
+    if len(given) == 2 and type(given.get("content")) is str and given.get("role") in _USUAL_ROLES:
+        return dict(given)  # as most are
     message = {key: value for key, value in given.items() if value is not None}
     if "from" in message and "role" not in message:
         message["role"] = message.pop("from")
@@ -146,9 +149,8 @@ def _message(given: Message, is_padded: bool) -> Message:
     says = not message.keys().isdisjoint(("content", "tool_calls", "function_call", *REASONING))
     if not (isinstance(message.get("role"), str) and says):
         raise BadRecordError(f"a message must have a role and content, not be {given!r:.60}")
-    role = message["role"].strip()
-    known = role.lower() in ("system", "developer", "user", "assistant", "tool")
-    message["role"] = role.lower() if known else _ROLES.get(role.lower(), role)
+    name = (role := message["role"].strip()).lower()
+    message["role"] = name if name in _USUAL_ROLES else _ROLES.get(name, role)
     calls = _listed(message.pop("tool_calls", None)) + _listed(message.pop("function_call", None))
     if _is_caller(given):
         message["role"] = "assistant"
@@ -221,9 +223,8 @@ def _call(given: Any, is_padded: bool) -> Message:
 
 
 def _has_weight(message: Message, chat: Chat) -> bool:
-    for name in _WEIGHTS:
-        weight = message.get(name, 1)
-        if not isinstance(weight, int | float) or weight < 0:
+    for name in filter(message.__contains__, _WEIGHTS):
+        if not isinstance(weight := message[name], int | float) or weight < 0:
             raise BadRecordError(f"a message's {name!r} must be 0 or 1, not {weight!r:.40}")
         if not weight:
             return False

@@ -20,7 +20,7 @@ Kind = Literal["content", "empty", "reasoning", "call"]
 Span = tuple[int, int]
 
 # Noncharacters, which Unicode keeps for a program's own use. `tojson` may escape them.
-_MARK = "\ufdd0{}\ufdd0"
+_MARK = "\ufdd0"
 _MARKS = re.compile(r"\ufdd0(\d*)\ufdd0|\\ufdd0(\d+)\\ufdd0")
 # Templates look for these in a text, so the marks go between them.
 _TAGS = re.compile(r"(</?think>|</?tool_response>)")
@@ -42,11 +42,11 @@ class Trace(NamedTuple):
 
 def trace(template: Template, messages: list[Message]) -> Trace:
     text = template.render(messages)
-    if "\ufdd0" in text:
+    if _MARK in text:
         raise BadRecordError("a message holds U+FDD0, which is not a character")
     texts: list[tuple[int, Kind]] = []
     marked = [_marked(message, number, texts) for number, message in enumerate(messages)]
-    parts = _MARKS.split(template.render(marked, mark=_MARK.format("")))
+    parts = _MARKS.split(template.render(marked, mark=_MARK * 2))
     places = list(accumulate(map(len, parts[:-1:3])))
     if (unmarked := "".join(parts[::3])) != text:  # the template looks into a text
         places = list(map(_aligner(unmarked, text), places))
@@ -59,11 +59,14 @@ def trace(template: Template, messages: list[Message]) -> Trace:
             edges.append(place)
     found, lost = [], []
     for number, (message, kind) in enumerate(texts):
-        ends = [first[mark] for mark in (2 * number, 2 * number + 1) if mark in first]
-        if ends:
-            found.append(Text(min(ends), max(ends), message, kind))
-        if len(ends) < 2:
-            lost.append((message, "reasoning" if ends and kind == "content" else kind))
+        start, stop = first.get(2 * number), first.get(2 * number + 1)
+        if start is not None and stop is not None:
+            found.append(Text(min(start, stop), max(start, stop), message, kind))
+        elif (end := stop if start is None else start) is not None:  # the template cut it in two
+            found.append(Text(end, end, message, kind))
+            lost.append((message, "reasoning" if kind == "content" else kind))
+        else:
+            lost.append((message, kind))
     return Trace(text, sorted(found), lost, list(zip(edges[::2], edges[1::2], strict=False)))
 
 
@@ -76,13 +79,14 @@ def _marked(message: Message, number: int, texts: list[tuple[int, Kind]]) -> Mes
             return text
         start, mark = len(text) - len(text.lstrip()), 2 * len(texts)
         texts.append((number, kind))
-        inner = _MARK.format(mark) + core + _MARK.format(mark + 1)
+        inner = f"{_MARK}{mark}{_MARK}{core}{_MARK}{mark + 1}{_MARK}"
         return text[:start] + inner + text[start + len(core) :]
 
     def content(text: str) -> str:
         if not text.strip() and "tool_calls" not in message:
             return around(text, "empty")
-        pieces = _TAGS.split(text)
+        if len(pieces := _TAGS.split(text)) == 1:
+            return around(text, "content")
         thinks = message["role"] == "assistant" and "</think>" in pieces
         answer = len(pieces) - pieces[::-1].index("</think>") if thinks else 0
         for at in range(0, len(pieces), 2):
