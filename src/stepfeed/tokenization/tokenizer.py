@@ -19,6 +19,7 @@ from stepfeed._digest import digest
 from stepfeed.errors import SettingError
 from stepfeed.storage.drafts import write_whole
 from stepfeed.tokenization.vocabulary import Spellings, content_of, missing_tokens
+from stepfeed.tokenization.word_cache import WordCache, has_separate_words
 
 _FILES = (
     "tokenizer.json",
@@ -147,14 +148,9 @@ class HuggingFaceTokenizer:
         return int(self._backend.get_vocab_size())
 
     def encode(self, texts: Sequence[str], *, framed: bool = False) -> list[NDArray[Any]]:
-        # Before version 1.0, the plain call also works out offsets, which we do not need.
-        encode = getattr(self._backend, "encode_batch_fast", None) or self._backend.encode_batch
-        try:
-            encodings = encode(list(texts), add_special_tokens=framed)
-        except Exception as error:  # the library raises nothing narrower
-            raise SettingError(
-                f"tokenizer {self.name!r} fails on the data ({error}): use one that covers any text"
-            ) from error
+        if not framed and (words := self._loaded.words):
+            return words.encode(texts)
+        encodings = self._encodings(texts, framed)
         if encodings and hasattr(encodings[0], "ids_dlpack"):
             return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
         return [np.array(encoding.ids, np.int64) for encoding in encodings]
@@ -168,6 +164,16 @@ class HuggingFaceTokenizer:
     @property
     def late_tokens(self) -> Sequence[str]:
         return self._loaded.late_tokens
+
+    def _encodings(self, texts: Sequence[str], framed: bool = False) -> list[Any]:
+        # Before version 1.0, the plain call also works out offsets, which we do not need.
+        encode = getattr(self._backend, "encode_batch_fast", None) or self._backend.encode_batch
+        try:
+            return list(encode(list(texts), add_special_tokens=framed))
+        except Exception as error:  # the library raises nothing narrower
+            raise SettingError(
+                f"tokenizer {self.name!r} fails on the data ({error}): use one that covers any text"
+            ) from error
 
     @property
     def _backend(self) -> Any:
@@ -183,10 +189,14 @@ class HuggingFaceTokenizer:
                 added = [*(definition.get("added_tokens") or ()), *late]
                 definition["added_tokens"] = sorted(added, key=lambda token: token["id"])
             backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            backend = backend.compile() if hasattr(backend, "compile") else backend
+            words = None
+            if hasattr(backend, "compile"):  # from version 1.0 on
+                backend = backend.compile()
+            elif has_separate_words(definition):
+                words = WordCache(self._encodings)
             is_byte_level = "ByteLevel" in str(definition.get("pre_tokenizer"))
             spellings = Spellings(backend, is_byte_level)
-            return _Loaded(backend, spellings, [token["content"] for token in late])
+            return _Loaded(backend, spellings, [token["content"] for token in late], words)
         except Exception as error:  # the library raises nothing narrower
             raise SettingError(
                 f"tokenizer {self.name!r} is not a valid tokenizer.json ({error}): save or "
@@ -198,6 +208,7 @@ class _Loaded(NamedTuple):
     backend: Any
     spellings: Spellings
     late_tokens: list[str]
+    words: WordCache | None
 
 
 def with_template(tokenizer: Tokenizer, file: Path) -> Tokenizer:
