@@ -12,13 +12,15 @@ _MOST_BYTES = 64 << 20  # of memory, roughly. Past it, the cache starts again
 _ENTRY_BYTES = 150
 
 _WORD = re.compile(r".(?:[^ ]+|(?<=\s) )*+", re.DOTALL)  # up to a space that follows no white space
-# The patterns of Llama 3 and Qwen. As in GPT-2's, no match runs past the end of a word.
-PATTERNS = tuple(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-    + digits
-    + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    for digits in (r"\p{N}{1,3}", r"\p{N}")
-)
+# The patterns of Llama 3, Qwen2 and Qwen3.5. As in GPT-2's, no match runs past the end of a word.
+PATTERNS = [
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?" + own + r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    for own in (
+        r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+",
+        r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+",
+        r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+",
+    )
+]
 
 
 class WordCache:

@@ -20,20 +20,22 @@ def check_losses(chat: Chat, trace: Trace) -> None:
     """Refuse a chat of which the template leaves out a message or a call. Note lesser losses."""
     shown = {text.message for text in trace.found}
     for number, kind in trace.lost:
-        message = chat.messages[number]
+        role = chat.messages[number]["role"]
+        if kind == "empty":
+            continue
         if kind == "call":
             raise BadRecordError(
                 f"the chat template leaves out a tool call of message {number}, by the role "
-                f"{message['role']!r} (set `chat_template` to one that renders tools)"
+                f"{role!r} (set `chat_template` to one that renders tools)"
             )
-        if kind == "reasoning" and message["role"] == "assistant":
+        if kind == "reasoning" and role == "assistant":
             chat.dropped.add("unrendered_reasoning")
-        elif kind != "empty" and number in shown:
+        elif number in shown:
             chat.dropped.add("unrendered_text")
-        elif kind != "empty":
+        else:
             raise BadRecordError(
                 f"the chat template leaves out message {number}, whose role is "
-                f"{message['role']!r:.40} (set `chat_template` to one that renders it)"
+                f"{role!r:.40} (set `chat_template` to one that renders it)"
             )
     if any(text.kind == "empty" and chat.trained[text.message] for text in trace.found):
         chat.dropped.add("empty_answers")
@@ -69,12 +71,13 @@ def _turns(chat: Chat, trace: Trace, dialect: Dialect) -> Iterator[Answer]:
         if roles[at] != "assistant":
             done = run[-1].stop
             continue
-        previous, following = roles[at - 1] if at else "", (*roles[at + 1 : at + 2], None)[0]
+        previous = roles[at - 1] if at else ""
+        following = roles[at + 1] if at + 1 < len(runs) else None
         before = text[done : run[0].start]
-        opened = _opened(before, dialect.opening(previous), previous)
+        start = done + _opened(before, dialect.opening(previous), previous)
         after = text[run[-1].stop : runs[at + 1][0].start if following else None]
-        ended = _ended(after, chat, run[-1], following, dialect)
-        yield run[0].message, (done + opened, done := run[-1].stop + ended)
+        done = run[-1].stop + _ended(after, chat, run[-1], following, dialect)
+        yield run[0].message, (start, done)
 
 
 def _opened(before: str, opening: Opening, previous: str) -> int:
@@ -87,9 +90,8 @@ def _opened(before: str, opening: Opening, previous: str) -> int:
     for count in range(len(cues), 0, -1):
         if (cue := "".join(cues[:count])) in before:
             return before.index(cue) + len(cue)
-    if previous == "user" and before.startswith(
-        closed := opening.lead.removesuffix(opening.prompt)
-    ):
+    closed = opening.lead.removesuffix(opening.prompt)
+    if previous == "user" and before.startswith(closed):
         return len(closed)  # the template forgets its prompt here
     return len(before) - len(before.lstrip()) if previous == "assistant" else len(before)
 

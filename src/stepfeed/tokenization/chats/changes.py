@@ -23,7 +23,8 @@ class Changes:
 
     def compare_bad(self, values: list[Any], record: Any) -> None:
         if not self.found:
-            self.found = self._released(values, record, []) is not None
+            tools = column(record, "tools")
+            self.found = as_released(self._tokenizer, values, tools, []) is not None
 
     def compare(
         self, values: list[Any], record: Any, chat: Chat, trace: Trace, answers: list[Answer]
@@ -36,21 +37,14 @@ class Changes:
             (*roles[n : n + 3], n >= last_question, chat.trained[n], *_traits(chat.messages[n])): n
             for n, _ in answers
         }
-        given = _form([values, _tools(record), column(record, "system")])
+        given = _form([values, tools := column(record, "tools"), column(record, "system")])
         form = given, repr(chat.arguments), frozenset(turns), frozenset(chat.dropped)
         if form in self._seen:
             return
         self._seen.add(form)
         chosen = sorted(turns.values())
         spans = [s for n, s in answers if chat.trained[n] and (trace.generated or n in chosen)]
-        self.found = self._released(values, record, chosen) != (trace.text, spans)
-
-    def _released(self, values: list[Any], record: Any, turns: list[int]) -> Any:
-        return as_released(self._tokenizer, values, _tools(record), turns)
-
-
-def _tools(record: Any) -> Any:
-    return column(record, "tools")
+        self.found = as_released(self._tokenizer, values, tools, chosen) != (trace.text, spans)
 
 
 def _traits(message: dict[str, Any]) -> tuple[bool, ...]:
@@ -68,4 +62,4 @@ def _form(value: Any, key: str = "") -> Hashable:
         return None in value.values()
     if isinstance(value, list):
         return frozenset(map(_form, value))
-    return type(value), bool(value)
+    return type(value).__name__, bool(value)

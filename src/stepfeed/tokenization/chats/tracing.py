@@ -57,13 +57,14 @@ def trace(template: Template, messages: list[Message]) -> Trace:
             first.setdefault(int(number or escaped), place)  # a tool's name may come again
         else:
             edges.append(place)
-    found, lost = [], []
+    found: list[Text] = []
+    lost: list[tuple[int, Kind]] = []
     for number, (message, kind) in enumerate(texts):
         start, stop = first.get(2 * number), first.get(2 * number + 1)
         if start is not None and stop is not None:
             found.append(Text(min(start, stop), max(start, stop), message, kind))
-        elif (end := stop if start is None else start) is not None:  # the template cut it in two
-            found.append(Text(end, end, message, kind))
+        elif (end := stop if start is None else start) is not None:
+            found.append(Text(end, end, message, kind))  # templates cut a text to drop reasoning
             lost.append((message, "reasoning" if kind == "content" else kind))
         else:
             lost.append((message, kind))
@@ -88,7 +89,7 @@ def _marked(message: Message, number: int, texts: list[tuple[int, Kind]]) -> Mes
         if len(pieces := _TAGS.split(text)) == 1:
             return around(text, "content")
         thinks = message["role"] == "assistant" and "</think>" in pieces
-        answer = len(pieces) - pieces[::-1].index("</think>") if thinks else 0
+        answer = len(pieces) - pieces[::-1].index("</think>") if thinks else 0  # its first piece
         for at in range(0, len(pieces), 2):
             pieces[at] = around(pieces[at], "content" if at >= answer else "reasoning")
         return "".join(pieces)
@@ -119,4 +120,4 @@ def _aligner(one: str, other: str) -> Callable[[int], int]:
         _, first, _, their_first, their_stop = changes[bisect_right(starts, place) - 1]
         return min(their_starts[their_first] + place - our_starts[first], their_starts[their_stop])
 
-    return moved if changes else int
+    return moved
