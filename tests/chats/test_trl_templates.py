@@ -110,6 +110,7 @@ def test_tokens_and_masks(name, theirs):
     theirs.chat_template = template
     tokenizer = load_tokenizer(theirs)
     may_differ = next((text for who, text in EXCEPTIONS.items() if re.fullmatch(who, name)), "$^")
+    differs = False
     for kind, chat in CHATS.items():
         tools = [{"type": "function", "function": TOOL}] if kind == "tools" else None
         record, shape = {"messages": chat, "tools": tools}, Shape("chat", ("messages",))
@@ -127,3 +128,5 @@ def test_tokens_and_masks(name, theirs):
             twins = trained_runs(theirs, marked["input_ids"], marked["assistant_masks"])
             our_rest, its_rest = ([re.sub(may_differ, "", r) for r in x] for x in (runs, twins))
             assert our_rest == its_rest, kind
+            differs |= runs != twins
+    assert differs == (may_differ != "$^"), "an exception is listed that is not needed"

@@ -219,6 +219,8 @@ def test_the_work_of_a_template(refuses):
         "{{ '%s:%03d' % ('a', 7) }} {{ '{}{:>3}'.format(1, 2) }} {{ 1.5 * 2 }} {{ 2 * 'ab' }}",
         "{{ chat | tojson(indent=2) | indent(4) | replace('role', 'r') }} {{ 2.567 | round(1) }}",
         "{% for m in chat %}{{ m.content.replace('i', 'o').split('o')[-1] }}{% endfor %}",
+        "{% for m in chat %}{{ m.get('x', 1) }}{{ m.x }}{{ loop.x }}{{ loop._after }}{% endfor %}",
+        "{{ chat[0].pop }}{{ chat[0].__class__ }}{{ namespace().__class__ }}{{ ''.__class__ }}",
     ],
 )
 def test_the_limits_change_no_output(source):
