@@ -1,9 +1,10 @@
 """Indexing chats, masks and all, against `datasets.map` over `apply_chat_template`.
 
-python benchmarks/chats.py [--chats 20000]
+python benchmarks/chats.py [--megabytes 20]
 
-Each run is a new process with an empty cache. Its clock starts once the imports are done.
-A cell has seconds on the wall and, in brackets, of CPU.
+Each run is a new process with an empty cache. Its clock starts once the imports are done and, for
+`map`, the tokenizer is loaded. A cell has seconds on the wall and, in brackets, of CPU in all
+processes.
 """
 
 import argparse
@@ -12,30 +13,76 @@ import os
 import random
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from importlib import import_module
+from itertools import cycle, islice
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QWEN = Path(sys.prefix, "trl/trl/chat_templates/qwen3.jinja")  # `make test` puts TRL there
+TRL = Path(os.environ.get("TRL_FOLDER") or Path(sys.prefix, "trl"))  # `make test` installs it
+chance = random.Random(0)
 
 
-def write_chats(path, count):
-    """One to four exchanges, of words from Python's help."""
-    words, chance = " ".join(topics.values()).split(), random.Random(0)
+def library_words():
+    """Python's own source. It has many rare words, which a cache of words does not help with."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
+    for file in cycle(file for file in files if "site-packages" not in file.parts):
+        yield from file.read_text(errors="ignore").split()
 
-    def message(role, most):
-        start = chance.randrange(len(words) - most)
-        return {"role": role, "content": " ".join(words[start : start + chance.randint(5, most)])}
 
+WORDS = library_words()
+
+
+def words(most):
+    return " ".join(islice(WORDS, chance.randint(5, most)))
+
+
+def exchange(question=60, answer=250):
+    return [
+        {"role": "user", "content": words(question)},
+        {"role": "assistant", "content": words(answer)},
+    ]
+
+
+def tool(name):
+    properties = {key: {"type": "string", "description": words(12)} for key in ("query", "place")}
+    schema = {"type": "object", "properties": properties, "required": ["query"]}
+    function = {"name": name, "description": words(25), "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+def with_tools():
+    names, messages = ["search", "look_up", "fetch"][: chance.randint(1, 3)], []
+    for _ in range(chance.randint(1, 3)):
+        question, answer = exchange(30, 60)
+        function = {"name": chance.choice(names), "arguments": {"query": words(10)}}
+        calls = [{"type": "function", "function": function}]
+        call = {"role": "assistant", "content": "", "tool_calls": calls}
+        messages += [question, call, {"role": "tool", "content": words(60)}, answer]
+    # As JSON, or Arrow would give `map` each message with the others' keys.
+    return {"messages": json.dumps(messages), "tools": json.dumps(list(map(tool, names)))}
+
+
+def exchanges(most, *lengths):
+    return {"messages": [m for _ in range(chance.randint(1, most)) for m in exchange(*lengths)]}
+
+
+KINDS = {
+    "one exchange": lambda: exchanges(1),
+    "1 to 4 exchanges": lambda: exchanges(4),
+    "1 to 20 short ones": lambda: exchanges(20, 15, 30),
+    "tool calls": with_tools,
+}
+
+
+def write_chats(path, make, size):
     with path.open("w") as file:
-        for _ in range(count):
-            turns = [("user", 60), ("assistant", 250)] * chance.randint(1, 4)
-            print(json.dumps({"messages": [message(*turn) for turn in turns]}), file=file)
+        while size > 0:
+            size -= file.write(f"{json.dumps(make())}\n")
 
 
 def clocks():
@@ -61,20 +108,24 @@ def by_datasets(data, template, cache, processes):
 
     datasets.disable_progress_bars()
     tokenizer, start = PreTrainedTokenizerFast.from_pretrained(TOKENIZER), clocks()
-    source = template and Path(template).read_text()
+    keys = {"chat_template": template and Path(template).read_text(), "return_dict": False}
 
-    def tokenize(chats):
-        ids = tokenizer.apply_chat_template(chats, chat_template=source, return_dict=False)
-        return {"input_ids": ids}
+    def tokenize(batch):
+        if "tools" not in batch:
+            return {"input_ids": tokenizer.apply_chat_template(batch["messages"], **keys)}
+        texts = [  # one call takes one list of tools
+            tokenizer.apply_chat_template(
+                json.loads(chat), json.loads(tools), tokenize=False, **keys
+            )
+            for chat, tools in zip(batch["messages"], batch["tools"], strict=True)
+        ]
+        return {"input_ids": tokenizer(texts, add_special_tokens=False)["input_ids"]}
 
-    mapped = datasets.Dataset.from_json(data, cache_dir=cache).map(
-        tokenize,
-        input_columns="messages",
-        remove_columns="messages",
-        batched=True,
-        num_proc=processes,
+    chats = datasets.Dataset.from_json(data, cache_dir=cache)
+    mapped = chats.map(
+        tokenize, remove_columns=chats.column_names, batched=True, num_proc=processes
     )
-    return (clocks() - start).tolist(), sum(map(len, mapped["input_ids"]))
+    return (clocks() - start).tolist(), len(mapped.data["input_ids"].combine_chunks().flatten())
 
 
 def measure(function, data, template, *more):
@@ -86,8 +137,8 @@ def measure(function, data, template, *more):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chats", type=int, default=20_000)
-    parser.add_argument("--template", type=Path, default=QWEN, help="the second one to try")
+    parser.add_argument("--megabytes", type=float, default=20, help="of each kind of chat")
+    parser.add_argument("--template", default=str(TRL / "trl/chat_templates/qwen3.jinja"))
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.call:
@@ -95,16 +146,18 @@ def main():
         print(json.dumps(globals()[name](*arguments)))
         return
     cores = len(os.sched_getaffinity(0))
-    print(f"| template | tokens | stepfeed, s | `map`, s | `map` in {cores} processes, s |")
-    print("| --- | --- | --- | --- | --- |")
+    print(f"| chats | template | tokens | stepfeed | `map` | `map` in {cores} processes |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    cases = [("1 to 4 exchanges", None), *((kind, options.template) for kind in KINDS)]
     with tempfile.TemporaryDirectory() as folder:
-        write_chats(data := Path(folder, "chats.jsonl"), options.chats)
-        for name, template in (("its own", None), (options.template.stem, str(options.template))):
+        for kind, template in cases:
+            write_chats(data := Path(folder, "chats.jsonl"), KINDS[kind], options.megabytes * 1e6)
             runs = [measure(by_stepfeed, data, template)]
             runs += [measure(by_datasets, data, template, count) for count in (None, cores)]
             [tokens] = {tokens for _, tokens in runs}  # all three agree
             cells = (f"{wall:.1f} ({cpu:.1f})" for (wall, cpu), _ in runs)
-            print(f"| {name} | {tokens:,} | {' | '.join(cells)} |", flush=True)
+            name = Path(template).stem if template else "its own"
+            print(f"| {kind} | {name} | {tokens:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
