@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
+from stepfeed._forms import CLASSES, Form, form_of
+
 BUILT_IN_MEASURES = ("tokens", "targets", "samples")  # any other `Blend.by` is a column
 _USUAL_FIELDS = (("text",), ("input_ids",), ("messages",), ("prompt", "completion"))
 ALPACA = ("instruction", "output")
@@ -33,7 +35,7 @@ class ReadSettings:
     cache: Path
     tokenizer: Any = None
     chat_template: Path | None = None
-    field: str | Mapping[str, str] | None = "text"
+    field: str | Mapping[str, Any] | None = "text"
     is_field_given: bool = False
     keep: Mapping[str, str | None] | None = None  # with each field's kind, if that is declared
     sizes: NDArray[Any] | str | Callable[[Any], Any] | None = None
@@ -49,11 +51,19 @@ class ReadSettings:
     executor: Executor | None = None
 
     @property
+    def form(self) -> Form | None:
+        return form_of(self.field)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.field.get(CLASSES, ())) if isinstance(self.field, Mapping) else ()
+
+    @property
     def named_fields(self) -> tuple[str, ...]:
         """The names or format strings in `field`."""
         if self.field is None or isinstance(self.field, str):
             return () if self.field is None else (self.field,)
-        return self.field["prompt"], self.field["completion"]
+        return tuple(self.field[part] for part in (self.form.parts if self.form else ()))
 
     @property
     def wanted_fields(self) -> Sequence[tuple[str, ...]]:

@@ -24,6 +24,7 @@ class Batch:
     scale: float | None  # every sample's weight; 0 in a filler; None under loss_per="sample"
     filler: bool
     last: bool
+    _sequence_sizes: Ints | None = field(default=None, repr=False)  # if each sample has two
 
 
 @dataclass(eq=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._forms import ANSWERS
 from stepfeed._settings import LATER_FIELDS, ReadSettings
 from stepfeed.collate.tokens import LABEL_FIELDS
 from stepfeed.errors import BadRecordError
@@ -80,6 +81,8 @@ def needed_columns(columns: Sequence[str], settings: ReadSettings) -> list[str]:
         return list(columns)
     if settings.field != "text" or columns_for(["messages", "prompt"], columns):
         others += CHAT_FIELDS
+    if settings.field == "text":  # for the notice that they are not used
+        others += ANSWERS
     return columns_for([*wanted, *LIST_FIELDS, *others], columns)
 
 
