@@ -103,14 +103,20 @@ class Plan:
 
     def _shapes(self, first: int, stop: int) -> tuple[Ints, Ints]:
         """Return the rows and the width of these micro-batches."""
-        layout, sizes = self.layout, self._bin_sizes[first:stop]
-        counts = self._edges[first + 1 : stop + 1] - self._edges[first:stop]
-        if np.count_nonzero(counts) < len(counts):
-            sizes = np.where(counts, sizes, aligned(layout, self.lengths[self._filler]))
-        widths = width_for(layout, sizes)
+        layout, counts = self.layout, self._edges[first + 1 : stop + 1] - self._edges[first:stop]
+        widths = self._widths(first, stop, counts)
         if layout.packed:
             return np.ones(len(widths), np.int64), widths
         return most_rows(layout, widths) if layout.widths else np.maximum(counts, 1), widths
+
+    def _widths(self, first: int, stop: int, counts: Ints) -> Ints:
+        sizes = self._bin_sizes[first:stop]
+        if np.count_nonzero(counts) < len(counts):
+            sizes = np.where(counts, sizes, aligned(self.layout, self.lengths[self._filler]))
+        return width_for(self.layout, sizes)
+
+    def _slots_bound(self) -> int:
+        return slots_bound(self.lengths, self.layout, self.dp_size)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -135,7 +141,7 @@ class Plan:
             "padded_tokens": padded_tokens,
             "padding": 1 - tokens / padded_tokens if padded_tokens else 0.0,
             "slots": self.slots,
-            "slots_bound": slots_bound(lengths, layout, self.dp_size),
+            "slots_bound": self._slots_bound(),
             "fillers": int((counts == 0).sum()),
             "balance": float(costs.sum()) / self.dp_size / lock_step if lock_step else 1.0,
             "lock_step_ratio": lock_step / least if least else 1.0,

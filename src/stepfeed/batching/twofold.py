@@ -1,0 +1,62 @@
+"""Plans samples of two sequences, by the room that they take once they are padded."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stepfeed._forms import Twofold
+from stepfeed._types import Ints
+from stepfeed.batching.assign import Assignment, assign, slots_bound
+from stepfeed.batching.layout import Layout, aligned, width_for
+from stepfeed.batching.plan import Plan
+from stepfeed.batching.sides import assign_sides
+from stepfeed.batching.weights import loss_weights
+
+
+def side_widths(sizes: Ints, kind: Twofold, layout: Layout) -> Ints:
+    """Return the room that each of `sizes[sample, sequence]` takes, if the sample is alone.
+
+    A padded pair has two rows of one array, so both are as wide as the longer.
+
+    >>> side_widths(np.array([[5, 2]]), "preference", Layout(16, round_to=2))
+    array([[6, 6]])
+    """
+    if layout.packed:
+        return aligned(layout, sizes)
+    widths = width_for(layout, sizes)
+    return widths.max(axis=1, keepdims=True).repeat(2, axis=1) if kind == "preference" else widths
+
+
+def plan_twofold(sizes: Ints, kind: Twofold, layout: Layout, dp_size: int) -> Plan:
+    """Plan samples that each fit. A padded micro-batch has a row for each, with both its sides."""
+    widths = side_widths(sizes, kind, layout)
+    if kind == "translation":
+        assignment = assign_sides(widths, layout, dp_size)
+    else:  # one number says what a pair takes, so the usual planners serve
+        doubled = layout.widths and [2 * w for w in layout.widths if 2 * w <= layout.max_tokens]
+        as_rows = layout if layout.packed else replace(layout, widths=doubled)
+        halved = replace(as_rows, quadratic_cost=layout.quadratic_cost / 2)
+        assignment = assign(widths.sum(axis=1), halved, dp_size)
+    return _SidedPlan(layout, dp_size, sizes.sum(axis=1), widths, assignment)
+
+
+class _SidedPlan(Plan):
+    def __init__(
+        self, layout: Layout, dp_size: int, lengths: Ints, widths: Ints, assignment: Assignment
+    ) -> None:
+        indices, weights = np.arange(len(lengths)), loss_weights(lengths, "token")
+        super().__init__(layout, dp_size, indices, lengths, lengths, weights, assignment)
+        self._side_widths = widths
+
+    def _widths(self, first: int, stop: int, counts: Ints) -> Ints:
+        edges, packed = self._edges[first : stop + 1], self.layout.packed
+        sides = self._side_widths[self._filler].repeat(len(counts), axis=0)
+        members = self._side_widths[self._order[edges[0] : edges[-1]]]
+        starts = edges[:-1][counts > 0] - edges[0]
+        sides[counts > 0] = (np.add if packed else np.maximum).reduceat(members, starts)
+        widths: Ints = sides.sum(axis=1)
+        return width_for(self.layout, widths) if packed else widths
+
+    def _slots_bound(self) -> int:
+        layout = self.layout if self.layout.packed else replace(self.layout, widths=None)
+        return slots_bound(self._side_widths.sum(axis=1), layout, self.dp_size)
