@@ -1,6 +1,6 @@
 """The collate of a feed that names none."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,14 @@ from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
 from stepfeed.collate.stack import stack_field, stack_samples
 from stepfeed.collate.tokens import MASKS, TokenRow, length_of
+from stepfeed.collate.twofold import PAIR_COUNT, TwoRows, of_sequences, translation_arrays
 from stepfeed.errors import DataError
 
 
 def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -> Any:
     """Lay `TokenRow`s out as `micro` says, and stack any other samples."""
+    if isinstance(samples[0], TwoRows):  # the feed lets no other samples join them
+        return _collate_twofold(samples, names, micro)
     are_tokens = [isinstance(sample, TokenRow) for sample in samples]
     if not any(are_tokens):
         return stack_samples(samples)
@@ -25,22 +28,40 @@ def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -
             "not, so they cannot share a micro-batch: give the feed a `collate`, or take each "
             'step from one source with Blend(per="step")'
         )
+    data = _token_arrays(samples, micro)
+    for field in dict.fromkeys(name for row in samples for name in row.per_token):
+        _add_per_token(data, field, [row.per_token.get(field) for row in samples], names, micro)
+    return _with_per_sample(data, [row.given_per_sample for row in samples], names, micro.rows)
+
+
+def _collate_twofold(samples: Sequence[TwoRows], names: Samples, micro: MicroBatch) -> Any:
+    per_sample = [sample.per_sample for sample in samples]
+    if samples[0].kind == "translation":
+        return _with_per_sample(translation_arrays(samples, micro), per_sample, names, micro.rows)
+    rows = [row for sample in samples for row in sample.rows]
+    data = _token_arrays(rows, of_sequences(micro, rows)) | {PAIR_COUNT: len(samples)}
+    return _with_per_sample(data, per_sample, names, len(samples))
+
+
+def _token_arrays(rows: Sequence[TokenRow], micro: MicroBatch) -> dict[str, Any]:
     arrays = TokenArrays([micro])
-    for row, offset in zip(samples, arrays.offsets.tolist(), strict=True):
+    for row, offset in zip(rows, arrays.offsets.tolist(), strict=True):
         span = slice(offset, offset + len(row.ids))
         arrays.ids[span] = row.ids
         arrays.labels[span] = row.ids if row.labels is None else row.labels
-    [data] = arrays.finish()
-    for field in dict.fromkeys(name for row in samples for name in row.per_token):
-        _add_per_token(data, field, [row.per_token.get(field) for row in samples], names, micro)
-    per_sample = [row.given_per_sample for row in samples]
+    return arrays.finish()[0]
+
+
+def _with_per_sample(
+    data: dict[str, Any], per_sample: list[Mapping[str, Any]], names: Samples, rows: int
+) -> dict[str, Any]:
     for field in dict.fromkeys(name for fields in per_sample for name in fields):
-        _add_per_sample(data, field, [fields.get(field) for fields in per_sample], names, micro)
+        _add_per_sample(data, field, [fields.get(field) for fields in per_sample], names, rows)
     return data
 
 
 def _add_per_sample(
-    data: dict[str, Any], field: str, values: list[Any], names: Samples, micro: MicroBatch
+    data: dict[str, Any], field: str, values: list[Any], names: Samples, rows: int
 ) -> None:
     if field == "labels":
         _check_classes(values, names)
@@ -50,9 +71,9 @@ def _add_per_sample(
             "leave it out, or give the feed a `collate`"
         )
     stacked = stack_field(values)
-    if isinstance(stacked, np.ndarray) and micro.rows > len(values):
+    if isinstance(stacked, np.ndarray) and rows > len(values):
         # Spare rows keep the shape fixed; a class of -100 is ignored, like any other label.
-        spare = np.zeros((micro.rows - len(values), *stacked.shape[1:]), stacked.dtype)
+        spare = np.zeros((rows - len(values), *stacked.shape[1:]), stacked.dtype)
         if field == "labels" and stacked.dtype.kind == "i":
             spare[:] = IGNORED
         stacked = np.concatenate([stacked, spare])

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stepfeed._forms import Twofold
 from stepfeed._types import IGNORED
 from stepfeed.collate.stack import is_numeric
 from stepfeed.collate.tokens import (
@@ -39,6 +40,8 @@ class TokenFields:
     as_given: bool = False  # the sizes are not ours to change, so padding stays
     numbers: tuple[str, ...] = ()  # those in `keep` that are mostly numbers, and so must be
     unused: tuple[str, ...] = ()  # likely masks and classes that are neither, nor kept
+    classes: tuple[str, ...] = ()  # the name of each class, if they have names
+    twofold: Twofold | None = None  # if a sample is two sequences
 
     @classmethod
     def of(

@@ -13,9 +13,11 @@ from stepfeed._types import Floats, Ints
 from stepfeed.batching.layout import Layout
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.batching.plan import Plan, plan_step
+from stepfeed.batching.twofold import plan_twofold
 from stepfeed.batching.weights import loss_weights
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Batch, Step
+from stepfeed.feed.twofold import check_room, refuse_mixing, sizes_in_step
 from stepfeed.order import state
 from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.metrics import source_metrics, windows_of
@@ -45,13 +47,20 @@ def check_layout(order: Order, layout: Layout) -> None:
     """Refuse a layout that is known to be too small for some sample."""
     if not isinstance(layout, Layout):
         raise SettingError(f"layout must be a Layout, such as Layout(8192), not {layout!r}")
+    if order.recipe.blend.per == "sample":
+        refuse_mixing(order.sources)
     for source in order.sources:
-        source.check_fit(*_length_limit(layout))
+        if kind := source.contents.twofold:
+            check_room(source, kind, layout)
+        else:
+            source.check_fit(*_length_limit(layout))
 
 
 def lay_out(order: Order, step_range: StepRange, layout: Layout, dp_size: int) -> Plan:
     """Plan a range of one step."""
     sizes = step_range.samples.sizes
+    if kind := order.sources[step_range.samples.sources[0]].contents.twofold:
+        return plan_twofold(sizes_in_step(order.sources, step_range.samples), kind, layout, dp_size)
     if sizes.max() > layout.longest:  # only a growing store's rows can come unannounced
         source, row, start, stop, _ = step_range.samples.table[sizes.argmax()].tolist()
         raise order.sources[source].too_long(row, stop - start, *_length_limit(layout))
@@ -84,6 +93,9 @@ class StepBuilder:
         weights = loss_weights(targets, recipe.loss_per)
         scale = float(weights[0]) if recipe.loss_per == "token" else None
         batches = _batches(planned.micro_batches, data, samples, weights, scale)
+        if order.sources[samples.sources[0]].contents.twofold:
+            for batch in batches:
+                batch._sequence_sizes = sizes_in_step(order.sources, batch.samples)
         lr = rate_at(self._lr, step_range.before.step, step_range.before.tokens)
         total = int(targets.sum())
         return Step(

@@ -19,7 +19,7 @@ from stepfeed.indexing.cache import cached_array
 from stepfeed.readers.fields import find_field, has_fields, match_name
 from stepfeed.stores.dataset import Dataset
 from stepfeed.stores.selection import select
-from stepfeed.tokenization.shapes import Shape, find_shape, possible_shapes
+from stepfeed.tokenization.shapes import Shape, find_shape, pair_advice, possible_shapes
 
 Batches = Callable[[], Iterable[Any]]  # of records, as lists or Arrow tables
 
@@ -57,15 +57,17 @@ def shape_in_memory(head: Sequence[Any], settings: ReadSettings) -> Shape:
         is_text = shape.kind != "tokens" and (bool(shape.names) or isinstance(first, str | list))
         is_usable = is_text and settings.tokenizer is not None
     if shape.kind == "record" and settings.tokenizer is not None and isinstance(first, Mapping):
-        _warn_of_texts([name for name, value in first.items() if isinstance(value, str)], settings)
+        _warn_of_texts(first, settings)
     return shape if is_usable else Shape("record")
 
 
-def _warn_of_texts(names: list[str], settings: ReadSettings) -> None:
-    if names:
+def _warn_of_texts(first: Mapping[str, Any], settings: ReadSettings) -> None:
+    names = [name for name, value in first.items() if isinstance(value, str)]
+    if (advice := pair_advice(first, settings)) or names:
+        fix = advice or f"set `field` to one of {names[:8]} to train on that"
         _log.warning(
             f"stepfeed: source {settings.source!r} has no field 'text', so it is not tokenized: "
-            f"set `field` to one of {names[:8]} to train on that, or to null for whole records"
+            f"{fix}, or to null for whole records"
         )
 
 

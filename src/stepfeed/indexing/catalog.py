@@ -45,6 +45,9 @@ class Entry:
     dropped: dict[str, int] = field(default_factory=dict)  # records that lost something, by cause
     closing: list[int] = field(default_factory=list)  # what the tokenizer put after each text
     variant: str = ""  # of the tokenizer, if one was used
+    label_types: list[str] = field(default_factory=list)  # of its classes: "int", "float", "str"
+    class_names: list[str] = field(default_factory=list)  # the labels that have no number yet
+    pair_advice: str = ""  # if it holds preference pairs that `field` does not name
 
 
 def shard_path(cache: Path, name: str) -> Path:

@@ -8,8 +8,10 @@ from stepfeed._corrections import RULES_VERSION, Correction
 from stepfeed.collate.fields import SAMPLE, TOKEN, other_numbers
 from stepfeed.collate.tokens import LIKELY_MASKS, MASKS, SURE_FIELDS
 from stepfeed.indexing.catalog import Entry
+from stepfeed.indexing.parts import MOST_NAMES
 from stepfeed.readers.blocks import Parsed
 from stepfeed.readers.fields import columns_for
+from stepfeed.tokenization.classes import Label
 from stepfeed.tokenization.records import Encoded
 from stepfeed.tokenization.shapes import Shape
 from stepfeed.tokenization.texts import TextEncoder
@@ -26,10 +28,13 @@ class Findings:
     dropped: Counter[str] = field(default_factory=Counter)
     closing: list[int] = field(default_factory=list)
     variant: str = ""
+    label_types: set[str] = field(default_factory=set)
+    class_names: set[str] = field(default_factory=set)
+    pair_advice: str = ""
 
     def add_tokenizer(self, tokenizer: Tokenizer, shape: Shape) -> None:
         self.variant = tokenizer.variant
-        if shape.kind == "text":
+        if shape.kind in ("text", "class"):
             self.closing = TextEncoder(tokenizer).closing
 
     def add(self, file: int, batch: Parsed, shape: Shape, encoded: Encoded | None) -> None:
@@ -47,6 +52,9 @@ class Findings:
             self.corrections.add(
                 Correction.USUAL_NAMES if is_named_otherwise else Correction.SAMPLE_LABELS
             )
+        self.pair_advice = self.pair_advice or shape.pair_advice
+        if shape.kind == "class" and encoded is not None:
+            self._add_labels([row.per_sample["labels"] for row in encoded.rows])
         if shape.kind != "tokens" or encoded is None:
             return
         if masks := {name for row in encoded.rows for name in MASKS if name in row.per_token}:
@@ -61,6 +69,12 @@ class Findings:
         used = columns_for([*shape.names, *SURE_FIELDS, *keep], numbers)
         self.left_out.update(str(name) for name in numbers if name not in used)
 
+    def _add_labels(self, labels: list[Label]) -> None:
+        self.kinds["labels"] = SAMPLE
+        self.label_types.update(type(label).__name__ for label in labels)
+        if len(self.class_names) <= MOST_NAMES:  # past that, the source is refused
+            self.class_names.update(label for label in labels if isinstance(label, str))
+
     def noted_in(self, entry: Entry) -> Entry:
         return replace(
             entry,
@@ -73,6 +87,9 @@ class Findings:
             dropped=dict(self.dropped),
             closing=self.closing,
             variant=self.variant,
+            label_types=sorted(self.label_types),
+            class_names=sorted(self.class_names),
+            pair_advice=self.pair_advice,
         )
 
 

@@ -17,6 +17,7 @@ from stepfeed.indexing import shard_format
 from stepfeed.indexing.catalog import Catalog, Entry, shard_path
 from stepfeed.indexing.digests import source_key
 from stepfeed.indexing.findings import merged_kinds
+from stepfeed.indexing.parts import with_parts
 from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
 from stepfeed.indexing.tasks import mixed_kinds
 from stepfeed.indexing.updating import Reader, update_files, update_records
@@ -141,6 +142,7 @@ def _dataset(
         per_sample=fields.per_sample,
     )
     dataset = _of_tokens(index, fields, name) if filled[0].has_tokens else _of_records(index, name)
+    dataset = with_parts(dataset, filled, settings)
     if all(entry.closing == filled[0].closing for entry in filled):
         dataset = replace(dataset, closing=tuple(filled[0].closing))
     return dataset.corrected(*(Correction[each] for e in entries for each in e.corrections))
@@ -177,6 +179,11 @@ def _give_notices(
             f"stepfeed: source {settings.source!r} has `text` and `{min(rivals)}`, and trains on "
             "all of the text: to train on the other, with its labels or masks, name it in `field`; "
             "or set `field: text`"
+        )
+    if not settings.is_field_given and (advice := max(e.pair_advice for e in entries)):
+        _log.warning(
+            f"stepfeed: source {settings.source!r} has `chosen` and `rejected`, and is not read as "
+            f"pairs: {advice}; or else name the field to train on"
         )
     name_left_out((name for entry in entries for name in entry.left_out), settings)
     count_empty(sum(entry.empty for entry in entries), settings)

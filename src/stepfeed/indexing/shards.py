@@ -19,6 +19,7 @@ from stepfeed.storage.mapping import map_file
 from stepfeed.storage.mapping_pool import MappingCache
 from stepfeed.stores.protocol import Column, Constant
 from stepfeed.stores.tokens import TokenShard, TokenStore
+from stepfeed.tokenization.parts import FIRST_SIZE, TRAINED
 
 
 class Shard(NamedTuple):
@@ -70,7 +71,8 @@ class RecordShards:
         return _Numbers(self, name)
 
     def column(self, name: str, /) -> Column | None:
-        return self.numbers(names.NUMBER_PREFIX + name) if name in self._index.numbers else None
+        is_held = name in (*self._index.numbers, FIRST_SIZE, TRAINED)
+        return self.numbers(names.NUMBER_PREFIX + name) if is_held else None
 
     def origin(self, row: int, /) -> str:
         rows = np.array([row])

@@ -116,7 +116,8 @@ class _Shard:
         numbers, reasons = _find_numbers(batch.records, settings.columns)
         batch, encoded = batch.without(reasons), None
         if shape.kind != "record":
-            tokenizer = _load_once(settings.tokenizer) if shape.kind != "tokens" else None
+            tokenizer = None if shape.kind == "tokens" else settings.tokenizer
+            tokenizer = tokenizer and _load_once(tokenizer)
             encoded = encode_records(batch.records, shape, tokenizer, self._skips)
             if tokenizer:
                 self.findings.add_tokenizer(tokenizer, shape)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 from pydantic_core import to_json
 
-from stepfeed._types import Floats, Ints
+from stepfeed._types import Ints
 from stepfeed.errors import DataError
 from stepfeed.indexing import shard_format as names
 from stepfeed.readers.columnar import serialize
@@ -74,12 +74,13 @@ class ShardWriter:
         self._columns[names.UNIT].add(np.full(len(places), names.UNITS.index(unit)))
         self._columns[names.PLACE].add(places)
 
-    def add_numbers(self, numbers: Mapping[str, Floats]) -> None:
+    def add_numbers(self, numbers: Mapping[str, NDArray[Any]]) -> None:
         for name, values in numbers.items():
             self._columns[names.NUMBER_PREFIX + name].add(values)
 
     def add_tokens(self, encoded: Encoded) -> None:
         tokens, rows = encoded.tokens, encoded.rows
+        self.add_numbers(encoded.numbers)
         has_labels = tokens.labels is not None or any("labels" in row.per_sample for row in rows)
         if has_labels and names.TARGETS not in self._columns:
             sizes = np.diff(self._columns[names.TOKENS].spool.values().astype(np.int64))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepfeed._forms import Twofold
+from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.collate.fields import TokenFields
 from stepfeed.collate.tokens import (
@@ -19,6 +21,7 @@ from stepfeed.collate.tokens import (
     length_of,
     shifted_sizes,
 )
+from stepfeed.collate.twofold import TwoRows
 from stepfeed.errors import BadRecordError, DataError, SettingError
 from stepfeed.stores.dataset import Dataset
 
@@ -31,10 +34,19 @@ class _Kind(NamedTuple):
     has_labels: bool = False
 
 
+def refuse_concat(settings: ReadSettings, oversize: str) -> None:
+    if oversize == "concat" and settings.form and settings.form.kind != "pair":
+        raise SettingError(
+            f"source {settings.source!r} has the parts {list(settings.form.parts)}, which concat "
+            "would run together: give it an `oversize` of its own, such as skip"
+        )
+
+
 class Contents:
     def __init__(self, dataset: Dataset, keep: Mapping[str, str | None] | None) -> None:
         self._dataset = dataset
         self._keep = keep
+        self.twofold: Twofold | None = dataset.fields.twofold if dataset.fields else None
         self._kind: _Kind | None = None
         if dataset.fields and (dataset.count_targets or dataset.row_targets is not None):
             self._kind = _Kind(dataset.fields, counts_tokens=True, has_labels=True)
@@ -77,6 +89,20 @@ class Contents:
             counts[pieces] = self._count(rows[pieces], starts[pieces], stops[pieces])
         return counts
 
+    def check_cut(self, row: int, oversize: str, limit: int) -> None:
+        """Refuse to cut two sequences in a way that would change what they teach."""
+        if self.twofold == "preference":
+            why, fix = "a preference is about two whole answers", "skip"
+        elif self.twofold and (oversize == "split" or limit < 2):
+            why, fix = "a piece of a source has no target", "truncate or skip"
+        else:
+            return
+        raise DataError(
+            f"{self._dataset.describe(row)} has {self._dataset.sizes[np.array([row])][0]:,} "
+            f"tokens in its two sequences, over max_length {limit:,}, and cannot be cut, since "
+            f"{why}: raise it, or set oversize to {fix}"
+        )
+
     def piece(self, sample: Any, row: int, size: int, start: int, stop: int) -> Any:
         """Return [start, stop) of a whole sample, in the form that the user gave it."""
         fields = self._kind_of(row, sample).fields
@@ -98,6 +124,8 @@ class Contents:
         """Return a piece as default collation takes it: a `TokenRow`, if the source is tokens."""
         if (fields := self._kind_of(row, piece).fields) is None:
             return piece
+        if fields.twofold:
+            return TwoRows.of(fields.twofold, piece, list(fields.kinds))
         if len((tokens := self._row(fields, piece, row)).ids) != size:
             raise DataError(
                 f"{self._dataset.describe(row)} has {len(tokens.ids):,} tokens, but its size is "

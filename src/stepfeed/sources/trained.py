@@ -9,6 +9,7 @@ from stepfeed.collate.fields import SAMPLE
 from stepfeed.sources.contents import Contents
 from stepfeed.sources.pieces import Pieces
 from stepfeed.stores.dataset import Dataset
+from stepfeed.tokenization.parts import TRAINED
 
 _MOST_COUNTED = 2**16  # of more samples, so many evenly spaced ones are counted
 _MOST_READ = 2**10  # the same, where a sample that is cut has to be read
@@ -36,8 +37,10 @@ def count_trained(dataset: Dataset, contents: Contents, pieces: Pieces | None) -
     rows, starts, stops = pieces.locate(np.arange(count) * len(pieces) // count)
     sizes = dataset.sizes[rows]
     targets = contents.targets(rows, starts, stops)
+    if contents.twofold == "preference" and (answers := dataset.column(TRAINED)) is not None:
+        targets = answers[rows]  # its one target is computed from these
     total = uncut = int(targets.sum())
-    if pieces.policy.oversize == "truncate":
+    if pieces.policy.oversize == "truncate" and contents.twofold != "preference":
         uncut = int(contents.targets(rows, starts, sizes).sum())
     idle = int(np.count_nonzero((targets == 0) & (sizes > 1))) / count
     return Trained(

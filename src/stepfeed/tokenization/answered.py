@@ -37,9 +37,9 @@ class AnswerEncoder:
         names = self._shape.names
         values, columns = values_of(record, names), record if names else None
         if self._shape.kind == "alpaca":
-            return self._alpaca(record, *values)
-        if self._shape.kind == "chat" or any(map(_is_messages, values)):
-            return self._chats.render(values, columns)
+            return self.alpaca(record, *values)
+        if self._shape.kind == "chat" or any(map(is_messages, values)):
+            return self.chat(values, columns)
         prompt = values[0] if values[0] == "" else checked_text(values[0], names)
         completion = checked_text(values[1], names[1:])
         if self._ignores_input and column(record, "input") is not None:
@@ -61,19 +61,23 @@ class AnswerEncoder:
         self.corrections.update([Correction.CHATS] if self._chats.changes.found else [])
         return rows
 
-    def _alpaca(self, record: Any, instruction: Any, output: Any) -> Prepared:
+    def chat(self, values: list[Any], record: Any) -> Prepared:
+        return self._chats.render(values, record)
+
+    def alpaca(self, record: Any, instruction: Any, output: Any) -> Prepared:
         question = "" if column(record, ALPACA[0]) is None else checked_text(instruction, ALPACA)
         messages = alpaca_messages(record, question, checked_text(output, ALPACA[1:]))
         if not messages[-2]["content"]:
             raise BadRecordError("the fields 'instruction' and 'input' are both empty")
         if self._tokenizer.chat_template is not None:
-            return self._chats.render([messages], record)
+            is_context = self._shape.kind == "preference"  # its history is not what is preferred
+            return self.chat([messages[:-1], messages[-1:]] if is_context else [messages], record)
         parts = [column(record, "system"), *(message["content"] for message in messages[:-1])]
         prompt = "".join(f"{part}\n\n" for part in parts if part is not None)
         return checked_text(prompt, ()), messages[-1]["content"]
 
 
-def _is_messages(value: Any) -> bool:
+def is_messages(value: Any) -> bool:
     if isinstance(value, str):
         return is_chat_in_json(value)
     return isinstance(value, list | tuple | dict | np.ndarray)

@@ -14,6 +14,7 @@ from stepfeed.collate.tokens import TokenRow
 from stepfeed.errors import BadRecordError
 from stepfeed.readers.fields import CHAT_FIELDS, LIST_FIELDS
 from stepfeed.tokenization.columns import FlatTokens, plain_tokens, table_records
+from stepfeed.tokenization.parts import ENCODERS
 from stepfeed.tokenization.shapes import Shape, kept_of, token_sample, values_of
 from stepfeed.tokenization.texts import TextEncoder, checked_text, plain_texts
 from stepfeed.tokenization.tokenizer import Tokenizer
@@ -28,6 +29,7 @@ class Encoded:
     rows: Sequence[TokenRow] = ()  # only if some have fields that go into the batch
     corrections: Set[Correction] = frozenset()
     dropped: Mapping[str, int] = field(default_factory=dict)  # records, by a key of `CAUSES`
+    numbers: Mapping[str, Ints] = field(default_factory=dict)  # more columns, by name
 
 
 def encode_records(
@@ -61,9 +63,15 @@ def encode_records(
             raise BadRecordError("it has no tokens")
         return row
 
-    if shape.kind == "tokens" or tokenizer is None:
+    if shape.kind == "tokens":
         return _joined(list(each(token_row).values()), bad)
     kept = each(lambda record: shape.fields.row(kept_of(record, keep)).per_sample) if keep else {}
+    if shape.kind in ENCODERS or tokenizer is None:
+        parted, numbers, dropped = ENCODERS[shape.kind](each, shape, tokenizer)
+        rows = [
+            r._replace(per_sample={**kept.get(at, {}), **r.per_sample}) for at, r in parted.items()
+        ]
+        return replace(_joined(rows, bad), numbers=numbers, dropped=dropped)
     if shape.has_answers:
         from stepfeed.tokenization.answered import AnswerEncoder  # Jinja is slow to import
 

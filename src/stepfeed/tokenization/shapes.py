@@ -1,12 +1,15 @@
 """Decides what a source's records hold: text, tokens, chats, prompts, or something else."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 
+from stepfeed._forms import ANSWERS, Twofold
 from stepfeed._settings import (
     ALPACA,
     BUILT_IN_MEASURES,
@@ -18,13 +21,15 @@ from stepfeed.collate.fields import SAMPLE, TokenFields, is_absent
 from stepfeed.collate.tokens import LABEL_FIELDS, length_of
 from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.readers.fields import MISSING, find_field, has_fields, lacks
+from stepfeed.tokenization.classes import Labels
 from stepfeed.tokenization.format_strings import filled_in
 from stepfeed.tokenization.texts import is_chat_in_json
 
-Kind = Literal["text", "tokens", "chat", "pair", "alpaca", "record"]
+Kind = Literal["text", "tokens", "chat", "pair", "alpaca", "class", "record"] | Twofold
 
 RECORDS_THAT_DECIDE = 256
 _KINDS_BY_NAME: dict[str, Kind] = {"input_ids": "tokens", "messages": "chat"}
+_USUAL_PROMPTS = ("prompt", "conversations", "instruction", "question", "input", "messages")
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,12 @@ class Shape:
     names: tuple[str, ...] = ()
     fields: TokenFields = field(default_factory=TokenFields)
     rivals: tuple[str, ...] = ()  # other usual fields that it won over
+    labels: Labels = field(default_factory=Labels)  # of a class
+    pair_advice: str = ""  # if the records are preference pairs, and `field` does not say so
 
     @property
     def has_answers(self) -> bool:
-        return self.kind in ("chat", "pair", "alpaca")
+        return self.kind in ("chat", "pair", "alpaca", "preference")
 
 
 def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
@@ -51,23 +58,39 @@ def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
             if near := get_close_matches(name.lower(), BUILT_IN_MEASURES, n=1):
                 fix += f"; for `by`, did you mean the built-in {near[0]!r}?"
             raise BadRecordError(f"{lacks(repr(name), mapping)}: {fix}")
-    return shape
+    if shape.kind == "class":
+        labels = []
+        for record in records:
+            with suppress(BadRecordError):  # it is reported when the record's turn comes
+                labels += values_of(record, shape.names[1:])
+        return replace(shape, labels=Labels.of(labels, settings.classes))
+    return replace(shape, pair_advice=pair_advice(mapping, settings))
+
+
+def pair_advice(record: Any, settings: ReadSettings) -> str:
+    """Say how to read a record that has two answers, unless `field` has chosen otherwise."""
+    if settings.field != "text" or not has_fields(record, ANSWERS):
+        return ""
+    prompts = (name for name in _USUAL_PROMPTS if has_fields(record, [name]))
+    prompt = "".join(f"prompt: {name}, " for name in islice(prompts, 1))
+    return f"for preference pairs, set `field: {{{prompt}chosen: chosen, rejected: rejected}}`"
 
 
 def possible_shapes(records: Sequence[Any], settings: ReadSettings) -> list[Shape]:
     """Return the shapes that some records could have, best first."""
-    if any(map(is_format_string, specs := settings.named_fields)):
+    specs, form = settings.named_fields, settings.form
+    if any(map(is_format_string, specs)) or (form and form.kind != "pair"):
         is_known = all(
             any(has_fields(record, [name]) for record in records)
             for name in settings.wanted_fields[0]
         )
-        return [Shape("text" if len(specs) == 1 else "pair", specs)] if is_known else []
+        return [Shape(form.kind if form else "text", specs)] if is_known else []
     found = [(names, _values(records, names)) for names in (*settings.wanted_fields, ())]
     found.sort(key=lambda each: all(map(is_absent, each[1])))  # a table fills a gap with nulls
     shapes = [Shape(_kind_of(names, values), names) for names, values in found if values]
     if settings.tokenizer is None:  # tokens beside their text need no tokenizer
         shapes.sort(key=lambda shape: shape.kind != "tokens")
-    elif settings.field == "text" and not shapes:
+    elif settings.field == "text" and not (shapes or _values(records[:1], ANSWERS)):
         for names in LATER_FIELDS:
             if (values := _values(records, names)) and names == ALPACA:
                 shapes.append(Shape("alpaca", names))
@@ -102,6 +125,13 @@ def values_of(record: Any, names: Sequence[str]) -> list[Any]:
     return values
 
 
+def optional_value(record: Any, name: str) -> Any:
+    """Return a field, or None if it is missing or empty, which a table cannot tell apart."""
+    value = filled_in(name, record) if is_format_string(name) else find_field(record, name)
+    is_empty = value is MISSING or is_absent(value) or (isinstance(value, str) and not value)
+    return None if is_empty else value
+
+
 def _best_shape(
     records: Sequence[Any], mapping: Mapping[str, Any], settings: ReadSettings
 ) -> Shape:
@@ -111,8 +141,13 @@ def _best_shape(
         if settings.field == "text" and (settings.tokenizer is None or settings.sizes is not None):
             return Shape("record")
         wanted = " and ".join(map(repr, settings.wanted_fields[0]))
-        raise BadRecordError(f"{lacks(wanted, mapping)}: set `field` to the one to train on")
-    if shapes[0].kind == "tokens" or settings.tokenizer is not None:
+        fix = pair_advice(mapping, settings) or "set `field` to the one to train on"
+        if len(settings.named_fields) == 3 and has_fields(mapping, settings.named_fields[1:]):
+            fix = "name the prompt's field or, if the answers begin with it, leave `prompt` out"
+        raise BadRecordError(f"{lacks(wanted, mapping)}: {fix}")
+    kind, names = shapes[0].kind, shapes[0].names
+    has_ids = kind == "translation" and _kind_of((), _values(records, names)) == "tokens"
+    if kind == "tokens" or has_ids or settings.tokenizer is not None:
         rivals = (
             other.names[0] for other in shapes[1:] if other.names and shapes[0].kind == "text"
         )
@@ -135,6 +170,10 @@ def _with_fields(shape: Shape, records: Sequence[Any], settings: ReadSettings) -
         raise SettingError(
             f"source {settings.source!r} holds text, so {name!r} cannot have a value for each of "
             f"its tokens: set `keep: {{{name}: sample}}`, or train on `input_ids`"
+        )
+    if shape.kind in ("class", "preference", "translation") and "labels" in keep:
+        raise SettingError(
+            f"source {settings.source!r} gets its labels from `field`: remove them from `keep`"
         )
     fields = TokenFields.of([kept_of(record, keep) for record in records], keep)
     return replace(shape, fields=replace(fields, kinds=dict.fromkeys(keep, SAMPLE)))

@@ -18,6 +18,11 @@ CAUSES = {
     "second_system_prompts": (
         "have a `system` field and another system message: the field is left out, so merge the two"
     ),
+    "equal_answers": "have the same tokens as chosen and as rejected, which teaches nothing",
+    "unused_system_prompts": (
+        "are plain texts with a `system` that `field` leaves out: name it in a format string, "
+        "such as '{system} {prompt}', or give the prompt as messages"
+    ),
     "unused_inputs": (
         "have an `input` that `field` leaves out: remove `field` to read them as Alpaca, or name "
         "it in a format string, such as '{instruction} {input}'"
