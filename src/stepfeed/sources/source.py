@@ -11,10 +11,11 @@ from stepfeed._settings import BUILT_IN_MEASURES, ReadSettings
 from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
+from stepfeed.recipe.cutting import setting as setting_of
 from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
 from stepfeed.sources.closing import closed_when_cut
-from stepfeed.sources.contents import Contents
+from stepfeed.sources.contents import Contents, refuse_concat
 from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
 from stepfeed.sources.trained import Trained, count_trained, few_targets
@@ -41,6 +42,7 @@ class OpenSource:
         self.recipe = recipe
         self.policy = OversizePolicy(recipe.max_length, recipe.oversize)
         self.settings = settings = _read_settings(recipe, name, spec, executor, verify)
+        refuse_concat(settings, setting_of(recipe, spec, "oversize"))
         dataset = open_data(spec.data, settings)
         for view in VIEWS:
             dataset = view(dataset, spec, settings)
@@ -106,13 +108,15 @@ class OpenSource:
     def splits_well(self, row: int) -> bool:
         """Return whether a row is plain tokens, of which any piece can be learned alone."""
         sizes = self.sizes[rows := np.array([row])]
-        return bool(self.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
+        is_plain = self.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1
+        return bool(is_plain) and not self.contents.twofold
 
     def check_cuts(self) -> None:
         """Refuse `oversize` on rows that cannot be cut, and warn where pieces will mislead."""
         survey, limit = self.pieces and self.pieces.survey, self.policy.limit
         if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
             return
+        self.contents.check_cut(survey.longest_row, self.policy.oversize, limit)
         if self._has_checked_cuts or self.splits_well(row := survey.longest_row):
             return
         if self.dataset.fields is None:
