@@ -25,13 +25,23 @@ def print_step(step: dict[str, Any], full: bool) -> None:
         facts += [
             f"{sample['size']:,} tokens" + (f" from {sample['start']:,}" * bool(sample["start"]))
         ]
-        facts += [f"{sample['targets']:,} trained"] if "targets" in sample else []
+        parts = {f"{name}: ": part for name, part in sample.get("parts", {}).items()} or {
+            "": sample
+        }
+        if "targets" in sample:
+            facts += [f"{sum(part['targets'] for part in parts.values()):,} trained"]
+        if "label" in sample:
+            facts += [
+                f"label {sample['label']}" + f" ({sample.get('class')})" * ("class" in sample)
+            ]
         facts += [f"epoch {sample['epoch']:,}"]
         facts += [f"rank {sample['rank']}, slot {sample['slot']}"] if "rank" in sample else []
         out.print()
         out.print(printable(" | ".join(facts)), style="cyan", soft_wrap=True)
-        for line in _lines(sample, full, out.is_terminal and not out.no_color):
-            out.print(Text("    ") + line, soft_wrap=True)
+        for heading, part in parts.items():
+            first, *others = _lines(part, full, out.is_terminal and not out.no_color)
+            for line in (Text.assemble((heading, "dim"), first), *others):
+                out.print(Text("    ") + line, soft_wrap=True)
 
 
 def _lines(sample: dict[str, Any], full: bool, in_colour: bool) -> list[Text]:

@@ -1,5 +1,6 @@
 """From a step to its samples, and from a sample to its steps."""
 
+import json
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._forms import ANSWERS
 from stepfeed._samples import SampleId
 from stepfeed._types import IGNORED
 from stepfeed.batching.layout import Layout
 from stepfeed.collate.tokens import TokenRow, ids_of, is_token_sample
+from stepfeed.collate.twofold import TwoRows
 from stepfeed.errors import DataError, SettingError, suggest
 from stepfeed.feed.reader import Reader
-from stepfeed.feed.step_builder import lay_out
+from stepfeed.feed.step_builder import check_layout, lay_out
 from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.order import Order, replay_bar
 from stepfeed.order.run_length import learning_rate, rate_at
@@ -30,6 +33,8 @@ def describe_step(
 ) -> dict[str, Any]:
     """Return step `index` of the run that goes on from `cursor`, as plain JSON."""
     step_range = _find_step(order, cursor, index)
+    if layout and any(source.contents.twofold for source in order.sources):
+        check_layout(order, layout)  # their planner takes it for granted
     decode = _Decoder(order)
     examples = Reader(order, list).examples(step_range.samples)
     samples = [
@@ -39,6 +44,7 @@ def describe_step(
             "origin": order.sources[source].dataset.origin(sample.row),
         }
         | decode(example, _token_row(order.sources[source], example, sample))
+        | _label(order.sources[source], example)
         for sample, source, example in zip(
             step_range.samples, step_range.samples.sources, examples, strict=True
         )
@@ -121,12 +127,21 @@ def _without_waiting(index: int) -> Iterator[None]:
         ) from None
 
 
-def _token_row(source: OpenSource, example: Any, sample: SampleId) -> TokenRow | None:
+def _token_row(source: OpenSource, example: Any, sample: SampleId) -> TokenRow | TwoRows | None:
     with suppress(DataError):  # it is for the user's own collate
         row = source.contents.collatable(example, sample.row, sample.stop - sample.start)
-        if isinstance(row, TokenRow):
+        if isinstance(row, TokenRow | TwoRows):
             return row
     return None
+
+
+def _label(source: OpenSource, example: Any) -> dict[str, Any]:
+    """Return the class or the score of a sample that `field` gives one."""
+    form, fields = source.settings.form, source.dataset.fields
+    if not (form and form.kind == "class" and fields):
+        return {}
+    label = json.loads(str(example["labels"]))  # a float32, without the digits that widening adds
+    return {"label": label} | ({"class": fields.classes[label]} if fields.classes else {})
 
 
 class _Decoder:
@@ -136,8 +151,10 @@ class _Decoder:
         spec, cache = order.recipe.tokenizer, order.sources[0].settings.cache
         self._tokenizer = None if spec is None else load_tokenizer(spec, cache)
 
-    def __call__(self, sample: Any, row: TokenRow | None) -> dict[str, Any]:
+    def __call__(self, sample: Any, row: TokenRow | TwoRows | None) -> dict[str, Any]:
         """Return its text and, if only some tokens have labels, where in the text those lie."""
+        if isinstance(row, TwoRows):
+            return self._both(row)
         text = self._text(sample)
         if row is None or row.labels is None:
             return {"text": text}
@@ -151,6 +168,22 @@ class _Decoder:
         parts[1::2] = [part.join(MARKS) for part in parts[1::2]]
         spans = [list(span) for span in zip(edges[::2], edges[1::2], strict=True)]
         return {"text": text, "marked": "".join(parts), "trained": spans, "targets": row.targets}
+
+    def _both(self, sample: TwoRows) -> dict[str, Any]:
+        """Return each sequence under `parts`, and the two as one text of two lines."""
+        first, second = (self(row.ids, row) for row in sample.rows)
+        names, targets = ANSWERS, 1
+        if sample.kind == "translation":
+            names, targets, text = ("source", "target"), len(sample.rows[1].ids), second["text"]
+            first |= {"marked": first["text"], "trained": [], "targets": 0}
+            second |= {"marked": text.join(MARKS), "trained": [[0, len(text)]], "targets": targets}
+        later = (np.array(second["trained"]) + len(first["text"]) + 1).tolist()
+        return {
+            **{key: f"{first[key]}\n{second[key]}" for key in ("text", "marked")},
+            "trained": first["trained"] + later,
+            "targets": targets,
+            "parts": dict(zip(names, (first, second), strict=True)),
+        }
 
     def _text(self, sample: Any) -> str:
         if is_token_sample(sample):
