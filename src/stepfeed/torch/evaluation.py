@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepfeed.batching.plan import Plan
+from stepfeed.collate.twofold import DECODER_MASK
 from stepfeed.errors import DataError, SettingError
 from stepfeed.feed.feed import Feed
 from stepfeed.feed.step import Step
 from stepfeed.torch.language_models import refuse_classes
-from stepfeed.torch.losses import Loss, LossFunction, call_loss
+from stepfeed.torch.losses import Loss, LossFunction, call_loss, sample_edges
 from stepfeed.torch.means import Fractions, MeanLoss, Tally, has_one_a_sample
 from stepfeed.torch.models import evaluating
 from stepfeed.torch.packing import guard_packing
@@ -117,7 +118,7 @@ def _outputs_of(loss: Loss, one: Pass) -> list[Any]:
     if not len(one.sizes):
         return []
     if loss.token_outputs is not None:
-        items = _without_padding(loss.token_outputs, one)
+        items = _token_outputs(loss.token_outputs, one)
     elif items is None:
         return []
     elif getattr(items, "ndim", 1) == 0 or not has_one_a_sample(items, one):
@@ -129,19 +130,35 @@ def _outputs_of(loss: Loss, one: Pass) -> list[Any]:
     return [item.detach().clone() if isinstance(item, Tensor) else item for item in items]
 
 
-def _without_padding(values: Tensor, one: Pass) -> list[Tensor]:
-    has_tokens = isinstance(one.data, Mapping) and "input_ids" in one.data
-    shape = tuple(one.data["input_ids"].shape) if has_tokens else "none"
+def _token_outputs(values: Tensor, one: Pass) -> list[Any]:
+    """Return each sample's part: for a pair, its two; for a source and a target, the target's."""
+    data, sizes = one.data, one.sequence_sizes
+    if sizes is None or not isinstance(data, Mapping):
+        return _without_padding(values, data, one.sizes.tolist())
+    if DECODER_MASK in data:
+        return _without_padding(values, data, sizes[:, 1].tolist(), "labels", DECODER_MASK)
+    parts = [part.clone() for part in _without_padding(values, data, sizes.ravel().tolist())]
+    return list(zip(parts[::2], parts[1::2], strict=True))
+
+
+def _without_padding(
+    values: Tensor,
+    data: Any,
+    sizes: list[int],
+    like: str = "input_ids",
+    mask: str = "attention_mask",
+) -> list[Tensor]:
+    shape = tuple(data[like].shape) if isinstance(data, Mapping) and like in data else "none"
     if values.shape[:2] != shape:
         raise DataError(
-            f"token_outputs has shape {tuple(values.shape)}, but input_ids has {shape}: "
+            f"token_outputs has shape {tuple(values.shape)}, but {like} has {shape}: "
             "give one value a token, padded if it was shifted"
         )
-    values, sizes = values.cpu(), one.sizes.tolist()
-    if "cu_seq_lens_q" in one.data:
-        starts = one.data["cu_seq_lens_q"].tolist()
+    values = values.cpu()
+    if (edges := sample_edges(data)) is not None:
+        starts = edges.tolist()
         return [values[0, start : start + size] for start, size in zip(starts, sizes, strict=False)]
-    masks = one.data.get("attention_mask")
+    masks = data.get(mask)
     if masks is None:
         return [row[:size] for row, size in zip(values, sizes, strict=False)]
     starts = torch.as_tensor(masks).byte().argmax(dim=1).tolist()  # past any padding on the left

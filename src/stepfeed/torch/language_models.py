@@ -1,10 +1,10 @@
-"""Calling a causal language model, and its loss."""
+"""Calling a language model, causal or an encoder-decoder, and its loss."""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,21 +12,29 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stepfeed._types import IGNORED
+from stepfeed.collate.twofold import DECODER_MASK, PAIR_COUNT
 from stepfeed.errors import DataError, SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.chunked import linear_log_probs
 from stepfeed.torch.lazy_logits import LazyLogits
-from stepfeed.torch.losses import Loss, sum_by_sample
+from stepfeed.torch.losses import SAMPLE_EDGES, Loss, sum_by_sample
 from stepfeed.torch.models import sharded_modules, unwrap, wrappers
 from stepfeed.torch.tensors import widened
+
+_NOT_INPUTS = ("labels", SAMPLE_EDGES, PAIR_COUNT)
 
 
 def causal_lm_loss(model: nn.Module, data: Mapping[str, Any]) -> Tensor | Loss:
     """Return each sample's summed next-token cross-entropy, padded or packed.
 
     It is built on `token_log_probs`. A mixture of experts' balancing loss is added as an
-    auxiliary one.
+    auxiliary one. For an encoder-decoder, it is the loss on the targets.
     """
+    if isinstance(data, Mapping) and PAIR_COUNT in data:
+        raise SettingError(
+            "causal_lm_loss would train on the rejected answers too: give a loss on preferences, "
+            "such as DPO, or train on the chosen ones with `field: {prompt, completion}`"
+        )
     scores = _score(model, data)
     summed = sum_by_sample(-scores["log_probs"], data)
     if "aux_loss" in scores:
@@ -55,18 +63,39 @@ def _score(model: nn.Module, data: Mapping[str, Any]) -> dict[str, Tensor]:
             f"a language model's loss needs a dict with input_ids and labels, not {found}: "
             "use token samples and the default collate, or a loss function of your own"
         )
+    has_decoder = DECODER_MASK in data or "decoder_input_ids" in data
+    if has_decoder and "decoder_input_ids" not in data:
+        data = {**data, "decoder_input_ids": _decoder_inputs(unwrap(model), data["labels"])}
+    score = partial(_scores_of, labels=data["labels"], shift=0 if has_decoder else 1)
     if torch.compiler.is_compiling():
-        return _scores_of(run_model(model, data), data["labels"])
-    _refuse_masked_lm(unwrap(model))
+        return score(run_model(model, data))
+    if not has_decoder:
+        _refuse_masked_lm(unwrap(model))
     head = _plain_head(model)
-    with nullcontext() if head is None else _scoring_inside(unwrap(model), head, data["labels"]):
+    with nullcontext() if head is None else _scoring_inside(unwrap(model), head, score):
         output = run_model(model, data)
-    scores: dict[str, Tensor] = _scores_of(output, data["labels"]) if head is None else output
+    scores: dict[str, Tensor] = score(output) if head is None else output
     return scores
 
 
+def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
+    """Return the targets as the decoder sees them: one place later, after its start token."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        inputs: Tensor = model.prepare_decoder_input_ids_from_labels(labels=labels)
+        return inputs
+    config = getattr(model, "config", None)
+    start = getattr(config, "decoder_start_token_id", None)
+    if start is None or not getattr(config, "is_encoder_decoder", True):
+        raise SettingError(
+            f"the samples are sources and targets, but {type(model).__name__} is no "
+            "encoder-decoder with a config.decoder_start_token_id: for a causal model, set "
+            "`field` to {prompt, completion}"
+        )
+    return functional.pad(labels[:, :-1].clamp(min=0), (1, 0), value=start)
+
+
 @contextmanager
-def _scoring_inside(model: nn.Module, head: Any, labels: Tensor) -> Iterator[None]:
+def _scoring_inside(model: nn.Module, head: Any, score: Callable[[Any], Any]) -> Iterator[None]:
     """Have the model return its scores, so that DDP and FSDP see the head as part of its pass."""
 
     def lazily(hidden: Tensor) -> Tensor:
@@ -79,7 +108,7 @@ def _scoring_inside(model: nn.Module, head: Any, labels: Tensor) -> Iterator[Non
     head.forward = lazily
     try:
         with model.register_forward_hook(
-            lambda _model, _inputs, output: _scores_of(output, labels), prepend=is_sharded
+            lambda _model, _inputs, output: score(output), prepend=is_sharded
         ):
             yield
     finally:
@@ -107,7 +136,8 @@ def _holds(module: nn.Module, head: nn.Module) -> bool:
     return any(part is head for part in module.modules())
 
 
-def _scores_of(output: Any, labels: Tensor) -> dict[str, Tensor]:
+def _scores_of(output: Any, labels: Tensor, shift: int) -> dict[str, Tensor]:
+    """The logits for a label lie `shift` places before it."""
     logits = logits_of(output)
     if logits.shape[:2] != labels.shape:
         raise DataError(
@@ -115,13 +145,13 @@ def _scores_of(output: Any, labels: Tensor) -> dict[str, Tensor]:
             f"{tuple(labels.shape)}: return (rows, width, vocabulary), for every token"
         )
     # Shifting the labels, not the logits, saves a copy of the largest tensor there is.
-    targets = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten().to(logits.device)
+    targets = functional.pad(labels, (-shift, shift), value=IGNORED).flatten().to(logits.device)
     if isinstance(logits, LazyLogits) and logits.full is None:
         flat = _of_labelled_places(logits, targets)
     else:
         full = widened(logits.flatten(0, 1))
         flat = -functional.cross_entropy(full, targets, ignore_index=IGNORED, reduction="none")
-    log_probs = functional.pad(flat.view(labels.shape)[:, :-1], (1, 0)).to(labels.device)
+    log_probs = functional.pad(flat.view(labels.shape), (shift, -shift)).to(labels.device)
     balance = getattr(output, "aux_loss", None)
     return {"log_probs": log_probs} | ({"aux_loss": balance} if isinstance(balance, Tensor) else {})
 
@@ -173,8 +203,7 @@ def run_model(model: nn.Module, data: Mapping[str, Any]) -> Any:
     """Call the model on the fields that it takes, without labels and with its cache off."""
     names, takes_any = _arguments(type(unwrap(model)).forward)
     # With a cache, Hugging Face models ignore the boundaries between packed samples.
-    offered = {**data, "use_cache": False}
-    offered.pop("labels", None)
+    offered = {name: data[name] for name in data if name not in _NOT_INPUTS} | {"use_cache": False}
     inputs = {name: value for name, value in offered.items() if takes_any or name in names}
     if names and "input_ids" not in names and names[0] not in offered:
         inputs.pop("input_ids", None)

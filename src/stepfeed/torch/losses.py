@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepfeed.collate.twofold import PAIR_COUNT
 from stepfeed.errors import DataError, SettingError
 from stepfeed.torch.tensors import to_device, widened
+
+SAMPLE_EDGES = "cu_sample_lens"  # in a packed batch, if a sample may be several segments
 
 
 @dataclass(eq=False)
@@ -27,7 +30,8 @@ class Loss:
         metrics: Numbers that are only reported. One that is summed like the loss is averaged
             like the loss; a pair `(total, count)` gives all totals over all counts.
         outputs: One item a sample, for `evaluate` to hand back.
-        token_outputs: In place of `outputs`, a tensor that starts with the shape of `input_ids`.
+        token_outputs: In place of `outputs`, a tensor that starts with the shape of `input_ids`,
+            or of an encoder-decoder's `labels`.
             `evaluate` hands back each sample's part, without padding.
     """
 
@@ -99,18 +103,26 @@ def sum_by_sample(values: Tensor, data: Mapping[str, Any]) -> Tensor:
     """Add up `values`, shaped like `input_ids`, for each sample of a padded or packed batch.
 
     Mask the padding first. Where a packed row ends in padding, that has the last entry. The sums
-    are float32 or wider, or int64.
+    are float32 or wider, or int64. A preference pair has two: its chosen's, then its rejected's.
 
     >>> packed = {"cu_seq_lens_q": torch.tensor([0, 3, 4, 6])}
     >>> sum_by_sample(torch.ones(1, 6), packed)
     tensor([3., 1., 2.])
+    >>> sum_by_sample(torch.ones(1, 6), packed | {"cu_sample_lens": torch.tensor([0, 4, 6])})
+    tensor([4., 2.])
     """
     # A running sum stalls in bfloat16, and is an "or" of booleans.
     values = widened(values) if values.is_floating_point() or values.is_complex() else values.long()
-    if "cu_seq_lens_q" not in data:
-        return values.sum(dim=1)
-    ends, values = data["cu_seq_lens_q"][1:].to(values.device), values.flatten()
-    places = torch.arange(len(values), dtype=ends.dtype, device=values.device)
-    return values.new_zeros(len(ends)).index_add(
-        0, torch.bucketize(places, ends, right=True), values
-    )
+    if (edges := sample_edges(data)) is None:
+        sums = values.sum(dim=1)
+    else:
+        ends, values = edges[1:].to(values.device), values.flatten()
+        places = torch.arange(len(values), dtype=ends.dtype, device=values.device)
+        owners = torch.bucketize(places, ends, right=True)
+        sums = values.new_zeros(len(edges)).index_add(0, owners, values)[:-1]  # past the last edge
+    return sums[: 2 * data[PAIR_COUNT]] if PAIR_COUNT in data else sums
+
+
+def sample_edges(data: Mapping[str, Any]) -> Any:
+    """Return where the samples of a packed row start and end; None if the batch is padded."""
+    return data.get(SAMPLE_EDGES, data.get("cu_seq_lens_q"))

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from stepfeed._types import Floats, Ints
+from stepfeed.collate.twofold import PAIR_COUNT
 from stepfeed.errors import DataError, SettingError, suggest
-from stepfeed.torch.losses import Loss
+from stepfeed.torch.losses import Loss, sample_edges
 from stepfeed.torch.ranks import Ranks
 from stepfeed.torch.tensors import to_device, widened
 from stepfeed.torch.work import Pass, Work
+
+_OF_A_PAIR = " (a sample's two sequences have one loss between them)"
 
 
 class MeanLoss(float):
@@ -188,7 +191,7 @@ def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
     if summed.ndim > 1 or not has_one_a_sample(summed, one):
         raise DataError(
             f"{what} has shape {tuple(summed.shape)} for a micro-batch of {samples} samples: "
-            "return its sum, or one sum a sample"
+            "return its sum, or one sum a sample" + _OF_A_PAIR * (one.sequence_sizes is not None)
         )
     if one.scale is not None:
         return summed[:samples].sum() * one.scale
@@ -201,8 +204,8 @@ def has_one_a_sample(items: Any, one: Pass) -> bool:
     data, samples = one.data, len(one.weights)
     if len(items) <= samples or not isinstance(data, Mapping) or "input_ids" not in data:
         return len(items) == samples
-    room = len(data["cu_seq_lens_q"]) - 1 if "cu_seq_lens_q" in data else len(data["input_ids"])
-    return len(items) == room
+    room = len(data["input_ids"]) if (edges := sample_edges(data)) is None else len(edges) - 1
+    return len(items) == (room // 2 if PAIR_COUNT in data else room)
 
 
 def _as_tensor(number: Tensor | float) -> Tensor:

@@ -25,6 +25,7 @@ class Pass(NamedTuple):
     scale: float | None  # the weight of every sample, if one will do
     last: bool
     sources: Ints | None = None  # each sample's, as a place in `Work.sources`
+    sequence_sizes: Ints | None = None  # if each sample has two
 
 
 class Work(NamedTuple):
@@ -72,6 +73,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
             one.scale,
             one.last,
             one.samples.sources,
+            one._sequence_sizes,
         )
         for one in step.batches
     )
