@@ -45,3 +45,28 @@ def test_jax_compiles_once_a_width_and_learns_the_same_under_any_layout(run):
     assert losses[2] < losses[0] < 5.5
     assert numbers("compiled", printed) == [3]
     assert numbers("difference", printed)[0] < 1e-5
+
+
+def test_smollm_learns_tool_calls(run):
+    [printed] = run((script, "tool_calling.py", "--steps", 2, "--samples-per-step", 1))
+    first, second = numbers("loss", printed)
+    assert second < first < 4
+    assert 30 < numbers(" on", printed)[0] < 50 < numbers(" of", printed)[0]
+    assert '{"name": "multiply", "parameters"' in printed
+
+
+def test_dpo_starts_at_log_2_and_learns_the_preference(run):
+    [printed] = run((script, "dpo.py", "--steps", 2, "--pairs-per-step", 1))
+    first, second = numbers("loss", printed)
+    assert (second < first, first, numbers("accuracy", printed)[1]) == (True, 0.693, 1)
+
+
+def test_distilbert_learns_to_classify(run):
+    [printed] = run((script, "classifier.py", "--steps", 3))
+    assert numbers("held-out loss", printed)[0] < numbers("step 0: loss", printed)[0] < 0.8
+
+
+def test_t5_learns_to_write_dates(run, tmp_path):
+    [printed] = run((script, "t5.py", tmp_path / "out", "--steps", 2))
+    [before], [after] = numbers("held-out loss", printed), numbers("->", printed)
+    assert after < before < 8
