@@ -43,6 +43,11 @@ def test_a_bad_label_is_a_bad_record(label):
     assert (data["labels"].tolist(), step.metrics["bad_records/s"]) == ([0, 1], 1)
 
 
+def test_names_may_come_after_many_rows_with_no_label():
+    _, data = only_batch(labelled(*[None] * 300, "b", "a"), CLASS, bad_records="skip")
+    assert data["labels"].tolist() == [1, 0]
+
+
 def test_a_name_that_is_not_listed_is_a_bad_record():
     with pytest.raises(sf.StepfeedError, match=r"row 1: .* 'Pos', not one of \['neg', 'pos'\]"):
         only_batch(labelled("neg", "Pos"), CLASS | {"classes": ["neg", "pos"]})
@@ -52,7 +57,7 @@ def test_names_are_numbered_over_all_files_and_said(caplog):
     _, data = only_batch([in_file(labelled("b", "c")), in_file(labelled("a"))], CLASS)
     assert sorted(data["labels"].tolist()) == [0, 1, 2]
     assert "numbered in sorted order, ['a', 'b', 'c']" in caplog.text
-    with pytest.raises(sf.StepfeedError, match=r"names as labels in some files.*`classes`"):
+    with pytest.raises(sf.StepfeedError, match=r"both names as labels.*`classes`"):
         only_batch([in_file(labelled("b")), in_file(labelled(0))], CLASS)
 
 

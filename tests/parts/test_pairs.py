@@ -129,6 +129,8 @@ def test_a_pair_is_one_sample_with_one_target_and_two_rows():
     assert data["input_ids"][:2].tolist() == [[97, 98, 99, END], [97, 100, END, 0]]
     assert data["labels"][:2].tolist() == [[-100, 98, 99, END], [-100, 100, END, -100]]
     assert data["margin"].tolist() == [0.5, 2]
+    with pytest.raises(sf.StepfeedError, match="gets 'chosen' from `field`"):
+        only_batch(records, PAIR, keep=["chosen"])
 
 
 @pytest.mark.parametrize("oversize", ["error", "truncate", "split", "concat"])

@@ -96,8 +96,8 @@ def _labels(dataset: Dataset, entries: Sequence[Entry], settings: ReadSettings) 
     subject = f"source {settings.source!r}"
     if names and types != {"str"}:
         raise DataError(
-            f"{subject} has names as labels in some files, such as {names[0]!r:.60}, and numbers "
-            f"in others: list the names as `{CLASSES}` in `field`, in the order of their numbers"
+            f"{subject} has both names as labels, such as {names[0]!r:.60}, and numbers: "
+            f"list the names as `{CLASSES}` in `field`, in the order of their numbers"
         )
     if len(names) > MOST_NAMES:
         raise DataError(

@@ -27,6 +27,8 @@ def read_label(value: Any) -> Label | None:
     >>> [read_label(value) for value in ("1", 1.0, True, "0.5", " good ", "", [1])]
     [1, 1, 1, 0.5, 'good', None, None]
     """
+    if isinstance(value, bytes):  # some Parquet writers do not mark strings as such
+        value = value.decode(errors="surrogateescape")
     if isinstance(value, str):
         if not _NUMBER.fullmatch(text := value.strip()):
             return _TRUTHS.get(text.lower(), text) if text and text.isprintable() else None
@@ -49,14 +51,15 @@ class Labels:
 
     classes: tuple[str, ...] = ()  # as the recipe lists them
     are_names: bool = False
+    are_numbers: bool = False  # neither, if the first are all missing
     are_scores: bool = False
 
     @classmethod
     def of(cls, first: Sequence[Any], classes: Sequence[str]) -> Self:
         """Take a vote of the first labels, so that a bad one among them does not decide."""
         types = [type(read_label(value)) for value in first]
-        are_names = types.count(str) > types.count(int) + types.count(float)
-        return cls(tuple(classes), are_names, float in types)
+        names, numbers = types.count(str), types.count(int) + types.count(float)
+        return cls(tuple(classes), names > numbers, numbers >= max(names, 1), float in types)
 
     def read(self, value: Any, name: str) -> Label:
         """Names that the recipe does not list stay names, to be numbered once all are known."""
@@ -68,7 +71,7 @@ class Labels:
                 known = f"{list(self.classes)!r:.200}"
                 raise BadRecordError(f"the label {name!r} is {label!r:.60}, not one of {known}")
             return number
-        if self.are_names:
+        if self.are_names or (isinstance(label, str) and not self.are_numbers):
             return str(label)
         if isinstance(label, str):
             problem = f"{label!r:.60}, and the first labels are numbers"

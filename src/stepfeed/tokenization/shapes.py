@@ -29,6 +29,11 @@ Kind = Literal["text", "tokens", "chat", "pair", "alpaca", "class", "record"] | 
 
 RECORDS_THAT_DECIDE = 256
 _KINDS_BY_NAME: dict[str, Kind] = {"input_ids": "tokens", "messages": "chat"}
+_MADE_FROM_PARTS = {
+    "class": ["labels"],
+    "translation": ["labels"],
+    "preference": ["labels", *ANSWERS],
+}
 _USUAL_PROMPTS = ("prompt", "conversations", "instruction", "question", "input", "messages")
 
 
@@ -171,9 +176,9 @@ def _with_fields(shape: Shape, records: Sequence[Any], settings: ReadSettings) -
             f"source {settings.source!r} holds text, so {name!r} cannot have a value for each of "
             f"its tokens: set `keep: {{{name}: sample}}`, or train on `input_ids`"
         )
-    if shape.kind in ("class", "preference", "translation") and "labels" in keep:
+    if taken := set(_MADE_FROM_PARTS.get(shape.kind, ())).intersection(keep):
         raise SettingError(
-            f"source {settings.source!r} gets its labels from `field`: remove them from `keep`"
+            f"source {settings.source!r} gets {min(taken)!r} from `field`: remove it from `keep`"
         )
     fields = TokenFields.of([kept_of(record, keep) for record in records], keep)
     return replace(shape, fields=replace(fields, kinds=dict.fromkeys(keep, SAMPLE)))
