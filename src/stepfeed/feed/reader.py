@@ -14,8 +14,8 @@ from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
 from stepfeed.formats.sequences import has_parameter
 from stepfeed.order.order import Order
-from stepfeed.sources.source import OpenSource
 from stepfeed.recipe.tree import within
+from stepfeed.sources.source import OpenSource
 
 Collate = Callable[..., Any]
 

@@ -17,6 +17,7 @@ from stepfeed.indexing import shard_format
 from stepfeed.indexing.catalog import Catalog, Entry, shard_path
 from stepfeed.indexing.digests import Digests, source_key
 from stepfeed.indexing.findings import merged_kinds
+from stepfeed.indexing.parts import with_parts
 from stepfeed.indexing.rescanning import Batches, Rescan, file_batches, record_batches
 from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
 from stepfeed.indexing.tasks import mixed_kinds
@@ -40,7 +41,9 @@ def index_files(files: Sequence[File], read: Reader, settings: ReadSettings) -> 
     dataset = _dataset(entries, files, content, settings, again)
     store = cast(RecordShards | TokenShards, dataset.store)
     digests = partial(Digests(settings.cache, memo).find, files, None)
-    return with_files(dataset, FileList(files, digests, store.file_of, len(store), _content), settings)
+    return with_files(
+        dataset, FileList(files, digests, store.file_of, len(store), _content), settings
+    )
 
 
 def _entries(
@@ -185,6 +188,7 @@ def _dataset(
     dataset = _of_tokens(index, fields, name) if filled[0].has_tokens else _of_records(index, name)
     key = digest(_settings_key(settings), *more)
     dataset = replace(dataset, scan_records=Rescan(key, again, index, name))
+    dataset = with_parts(dataset, filled, settings)
     if all(entry.closing == filled[0].closing for entry in filled):
         dataset = replace(dataset, closing=tuple(filled[0].closing))
     return dataset.corrected(*(Correction[each] for e in entries for each in e.corrections))
@@ -221,6 +225,11 @@ def _give_notices(
             f"stepfeed: source {settings.source!r} has `text` and `{min(rivals)}`, and trains on "
             "all of the text: to train on the other, with its labels or masks, name it in `field`; "
             "or set `field: text`"
+        )
+    if not settings.is_field_given and (advice := max(e.pair_advice for e in entries)):
+        _log.warning(
+            f"stepfeed: source {settings.source!r} has `chosen` and `rejected`, and is not read as "
+            f"pairs: {advice}; or else name the field to train on"
         )
     name_left_out((name for entry in entries for name in entry.left_out), settings)
     count_empty(sum(entry.empty for entry in entries), settings)

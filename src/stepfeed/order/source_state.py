@@ -42,7 +42,9 @@ def restore(
         raise refusal("; ".join(edits))
     sampler, position = with_growth(first.restore(record), record), record["given"][SAMPLES]
     marks, warnings = marks_of(sampler), sampler.warnings(resumed=True)
-    are_bytes_same = record.get("bytes", marks.get("bytes")) == marks.get("bytes", record.get("bytes"))
+    are_bytes_same = record.get("bytes", marks.get("bytes")) == marks.get(
+        "bytes", record.get("bytes")
+    )
     if record["data"] == marks["data"] and are_bytes_same:
         # From version 3 on, a correction may change labels or tokens, and leave every size.
         if causes := causes_since(max(record.get("reading", 1), 2), source.dataset.corrections):

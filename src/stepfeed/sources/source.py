@@ -17,7 +17,7 @@ from stepfeed.recipe.tree import leaves
 from stepfeed.recipe.where import parse
 from stepfeed.sources.closing import closed_when_cut
 from stepfeed.sources.concat import Concatenation
-from stepfeed.sources.contents import Contents
+from stepfeed.sources.contents import Contents, refuse_concat
 from stepfeed.sources.documents import Documents
 from stepfeed.sources.kept_rows import Columns, KeptRows, RowFilter
 from stepfeed.sources.numbers import How, numbers_of
@@ -58,6 +58,7 @@ class OpenSource:
         )
         self.view_settings = view_settings(recipe, spec)
         self.settings = settings = _read_settings(recipe, name, spec, executor, verify)
+        refuse_concat(settings, self.policy.oversize)
         dataset = open_data(spec.data, settings)
         for view in VIEWS:
             dataset = view(dataset, spec, settings)
@@ -165,7 +166,8 @@ class OpenSource:
     def splits_well(self, row: int) -> bool:
         """Return whether a row is plain tokens, of which any piece can be learned alone."""
         sizes = self.sizes[rows := np.array([row])]
-        return bool(self.contents.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1)
+        is_plain = self.contents.targets(rows, 0 * sizes, sizes)[0] == sizes[0] - 1
+        return bool(is_plain) and not self.contents.twofold
 
     def check_cuts(self) -> None:
         """Refuse `oversize` on rows that cannot be cut, and warn where pieces will mislead."""
@@ -177,6 +179,7 @@ class OpenSource:
                 self.documents.check(survey.longest_row, self.settings.keep)
         if not (survey and survey.oversize and limit) or self.policy.oversize == "skip":
             return
+        self.contents.check_cut(survey.longest_row, self.policy.oversize, limit)
         if self._has_checked_cuts or self.splits_well(row := survey.longest_row):
             return
         if self.dataset.fields is None:

@@ -148,7 +148,9 @@ def open_shards(files: Sequence[File], settings: ReadSettings) -> Dataset:
         raise _no_samples(files[0])
     known = [digest(digests)] if all(digests) else []
     file_list = FileList(files, digests.copy, store.file_of, len(store), store.fingerprint_of)
-    dataset = replace(Dataset.of(store, settings.source), version=store.version, file_list=file_list)
+    dataset = replace(
+        Dataset.of(store, settings.source), version=store.version, file_list=file_list
+    )
     if settings.field not in ("text", None):
         from stepfeed.indexing.index import index_records, with_files
 
