@@ -6,6 +6,7 @@ from itertools import count, islice
 import numpy as np
 
 import stepfeed as sf
+from stepfeed.recipe.tree import leaves
 
 
 class Sized:
@@ -86,7 +87,8 @@ def assert_resumes_at_every_step(recipe, count=None, workers=0, set_weights=None
         shares = {key: value for key, value in step.metrics.items() if "share" in key}
         return step.index, step.lr, list(step.samples), shares, step.state
 
-    feed = sf.Feed(recipe, sf.Layout(4096), dp_rank=3, dp_size=4, workers=workers)
+    must_pack = any(source.separate_documents for source in leaves(recipe).values())
+    feed = sf.Feed(recipe, sf.Layout(4096, packed=must_pack), dp_rank=3, dp_size=4, workers=workers)
     states, steps = [feed.state_dict()], []
     for step in islice(steered(feed, set_weights), count):
         assert feed.state_dict() == step.state

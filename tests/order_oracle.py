@@ -12,6 +12,7 @@ from fractions import Fraction
 from itertools import count, islice, pairwise
 
 import numpy as np
+from views.view_kit import held_rows
 
 from stepfeed.sampling.credits import round_weights
 from stepfeed.sampling.odds import draw_source
@@ -58,22 +59,43 @@ def shuffled_item(key, length, position):
             return item
 
 
-def pieces_of(sizes, rows, max_length, oversize):
+def own(recipe, source, key):
+    return getattr(recipe, key) if getattr(source, key) is None else getattr(source, key)
+
+
+def kept_rows(recipe, source, rows):
+    """The oracle knows filters of one form, `size >= N`."""
+    least = int(source.where.removeprefix("size >= ")) if source.where else 0
+    holdout = own(recipe, source, "holdout")
+    held = set(held_rows(len(source.data), holdout)) if holdout else ()
+    wanted = recipe.part == "held_out"
+    return [row for row in rows if source.data.sizes[row] >= least and (row in held) == wanted]
+
+
+def pieces_of(recipe, source, rows):
+    """Yield each piece as its row, start and stop, and whether it has an excluded row's tokens."""
+    max_length, oversize = (own(recipe, source, key) for key in ("max_length", "oversize"))
+    sizes, rows = source.data.sizes, kept_rows(recipe, source, rows)
+    if oversize == "concat":
+        tokens = [(row, at) for row in rows for at in range(sizes[row])]
+        for first in range(0, max(len(tokens) - 1, min(len(tokens), 1)), max_length - 1):
+            (row, start), *_ = piece = tokens[first : first + max_length]
+            yield row, start, start + len(piece), any(row in source.exclude for row, _ in piece)
+        return
     for row in rows:
-        size = int(sizes[row])
+        size, excluded = int(sizes[row]), row in source.exclude
         if max_length is None or size <= max_length:
-            yield row, 0, size
+            yield row, 0, size, excluded
         elif oversize == "truncate":
-            yield row, 0, max_length
+            yield row, 0, max_length, excluded
         elif oversize == "split":
             for start in range(0, size - 1, max_length - 1):
-                yield row, start, min(start + max_length, size)
+                yield row, start, min(start + max_length, size), excluded
 
 
 def epoch_of(recipe, source):
     """Return the pieces of one pass over a source, in its own order."""
-    rows = range(len(source.data))
-    return list(pieces_of(source.data.sizes, rows, recipe.max_length, recipe.oversize))
+    return list(pieces_of(recipe, source, range(len(source.data))))
 
 
 def epochs_of(recipe, name, source):
@@ -85,14 +107,19 @@ def epochs_of(recipe, name, source):
         item = (
             shuffled_item(key, len(pieces), position) if recipe.shuffle else position % len(pieces)
         )
-        yield name, *pieces[item], position // len(pieces)
+        *piece, excluded = pieces[item]
+        if not excluded:
+            yield name, *piece, position // len(pieces)
 
 
 def windows_of(recipe, name, source):
     store, window = source.data, source.window
-    first = window.min_episodes or window.episodes
+    # A window with no rows is passed by at once. One whose rows are all excluded takes a turn.
+    first, is_announced = window.min_episodes or window.episodes, False
     for index in islice(count(), window.count):
-        yield BLIND
+        if not is_announced:
+            is_announced = True
+            yield BLIND
         end = window.start + first + index * window.stride
         if end > store.episode_count():
             return
@@ -100,10 +127,13 @@ def windows_of(recipe, name, source):
             window.episodes(end - window.start) if callable(window.episodes) else window.episodes
         )
         rows = store.episode_rows(max(window.start, end - reach), end)
-        pieces = list(pieces_of(store.sizes, rows, recipe.max_length, recipe.oversize))
+        pieces = list(pieces_of(recipe, source, rows))
         key = key_of("window", recipe.seed, name, index)
-        for position in range(window.samples or len(pieces)):
-            yield name, *pieces[shuffled_item(key, len(pieces), position)], index
+        for position in range(len(pieces) and (window.samples or len(pieces))):
+            *piece, excluded = pieces[shuffled_item(key, len(pieces), position)]
+            is_announced = False
+            if not excluded:
+                yield name, *piece, index
 
 
 def size_of(sample):
@@ -232,7 +262,7 @@ class Oracle:
             return False
         if sample is BLIND:
             leaf.ahead.pop(0)
-        if leaf.has_data():
+        if leaf.has_data() and leaf.peek() != [BLIND]:
             step.append(leaf.ahead.pop(0))
         return True
 

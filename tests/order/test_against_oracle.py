@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 from feeds import Games, Sized, assert_resumes_at_every_step, ids, ids_of, steered
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from order_oracle import Oracle
+from order_oracle import Oracle, epoch_of
 
 import stepfeed as sf
 from stepfeed.order.order import Order
-from stepfeed.recipe.tree import members
+from stepfeed.recipe.tree import leaves, members
 from stepfeed.schedules import on_tokens, piecewise
 
 SIZES = st.lists(st.integers(0, 20), max_size=30).map(lambda sizes: [*sizes, 3])
@@ -20,15 +20,41 @@ WEIGHTS = NUMBERS | st.builds(
     st.booleans(),
 )
 WEIGHTS |= st.just(on_tokens(piecewise({0: 1, 90: 4})))
-PLAIN = st.builds(
-    sf.Source, SIZES.map(Sized), weight=WEIGHTS, epochs=st.sampled_from([None, 1, 2, 0.5, 2.3])
+VIEWS = {
+    "where": st.sampled_from([None, None, "size >= 2", "size >= 3"]),
+    "holdout": st.sampled_from([None, None, 0, 0.3]),
+}
+CUTS = st.just({}) | st.fixed_dictionaries(
+    {
+        "max_length": st.integers(3, 12),
+        "oversize": st.sampled_from(["split", "truncate", "skip", "concat", "concat"]),
+    }
 )
+
+
+def some_rows(count):
+    return st.just(()) | st.sets(st.integers(0, count - 1), max_size=count // 2)
+
+
+@st.composite
+def plain_sources(draw):
+    sizes, keys = draw(SIZES), draw(st.fixed_dictionaries(VIEWS)) | draw(CUTS)
+    if keys.get("oversize") == "concat":
+        keys["separate_documents"] = draw(st.booleans())
+    epochs = draw(st.sampled_from([None, 1, 2, 0.5, 2.3]))
+    excluded = draw(some_rows(len(sizes)))
+    return sf.Source(Sized(sizes), weight=draw(WEIGHTS), epochs=epochs, exclude=excluded, **keys)
+
+
+PLAIN = plain_sources()
 WINDOWED = st.builds(
     sf.Source,
     st.lists(st.integers(1, 5), min_size=8, max_size=16).map(
         lambda moves: Games(moves, finished=True, size=lambda row: row * 7 % 6 + 1)
     ),
     weight=WEIGHTS,
+    exclude=some_rows(8),
+    **VIEWS,
     window=st.builds(
         sf.Window,
         episodes=st.integers(1, 6) | st.just(lambda episodes: 1 + episodes // 2),
@@ -60,6 +86,7 @@ LENGTHS = st.one_of(
     st.fixed_dictionaries({"steps": st.integers(1, 25)}),
     st.fixed_dictionaries({"tokens": st.integers(1, 300)}),
 )
+PACKED = sf.Layout(4096, packed=True)
 SKIPS = st.dictionaries(st.integers(1, 8), st.integers(1, 4), max_size=2)
 
 
@@ -71,8 +98,9 @@ def recipes(draw):
     key, least = draw(st.sampled_from([("tokens_per_step", 20), ("samples_per_step", 1)]))
     size = draw(st.integers(least, least + 30) | st.just(lambda step: least + step // 2))
     oversize = draw(st.sampled_from(["error", "split", "truncate", "skip"]))
-    return sf.Recipe(
+    recipe = sf.Recipe(
         sources=sources,
+        holdout=draw(st.sampled_from([0, 0, 0.1])),
         skip_steps=draw(SKIPS),
         seed=draw(st.integers(0, 5)),
         shuffle=draw(st.booleans()),
@@ -81,6 +109,9 @@ def recipes(draw):
         blend=draw(BLENDS),
         **{key: size} | length,
     )
+    for source in leaves(recipe).values():  # one with nothing to give is refused
+        assume(any(stop > start and not out for _, start, stop, out in epoch_of(recipe, source)))
+    return recipe
 
 
 @st.composite
@@ -97,7 +128,7 @@ def steered_runs(draw):
 @settings(max_examples=150)
 def test_a_feed_gives_the_oracles_steps(recipe):
     expected = list(Oracle(recipe).steps())
-    feed = sf.Feed(recipe)
+    feed = sf.Feed(recipe, PACKED)
     assert len(feed) == len(expected)
     assert ids(feed) == expected
     feed.seek(len(expected) // 2)
@@ -108,7 +139,9 @@ def test_a_feed_gives_the_oracles_steps(recipe):
 @settings(max_examples=60)
 def test_so_it_does_when_weights_are_set(run):
     recipe, set_weights = run
-    assert ids(steered(sf.Feed(recipe), set_weights)) == list(Oracle(recipe, set_weights).steps())
+    assert ids(steered(sf.Feed(recipe, PACKED), set_weights)) == list(
+        Oracle(recipe, set_weights).steps()
+    )
 
 
 @given(steered_runs(), st.sampled_from([0] * 7 + [1]))
@@ -121,7 +154,7 @@ def test_any_recipe_resumes_at_every_step(run, workers):
 @given(recipes())
 @settings(max_examples=60)
 def test_a_forecast_counts_what_the_run_sees(recipe):
-    layout = sf.Layout(40)
+    layout = sf.Layout(40, packed=True)
     steps = list(sf.Feed(recipe, layout, dp_rank=0, dp_size=2))
     run = sf.forecast(recipe, layout, 2)
     assert (run.steps, run.tokens) == (len(steps), sum(step.tokens for step in steps))
@@ -134,7 +167,8 @@ def test_a_forecast_counts_what_the_run_sees(recipe):
         assert source.tokens == sum(each.stop - each.start for _, each in seen)
         assert source.share == steps[-1].metrics[f"share/{name}"]
         assert source.epochs == steps[-1].metrics.get(f"epochs/{name}")
-        assert recipe.skip_steps or source.windows in (None, len({each.epoch for _, each in seen}))
+        passes_over = recipe.skip_steps or leaves(recipe)[name].exclude
+        assert passes_over or source.windows in (None, len({each.epoch for _, each in seen}))
         assert not seen or source.ends_at in (None, seen[-1][0])
     for name, group in run.groups.items():
         own = [s for step in steps for s in step.samples if s.source.startswith(f"{name}/")]

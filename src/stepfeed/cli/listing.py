@@ -20,7 +20,8 @@ def print_step(step: dict[str, Any], full: bool) -> None:
         style="bold",
     )
     for sample in samples:
-        facts = [f"{sample['source']}, row {sample['row']}"]
+        rows = [each["row"] for each in sample.get("documents", [sample])]
+        facts = [f"{sample['source']}, row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"]
         facts += [sample["origin"]] if sample["origin"] else []
         facts += [
             f"{sample['size']:,} tokens" + (f" from {sample['start']:,}" * bool(sample["start"]))
@@ -67,6 +68,8 @@ def print_sightings(found: dict[str, Any]) -> None:
     out.print(
         f"source {found['source']!r}, row {found['row']} is seen {times} in {steps}", style="bold"
     )
+    if key := found.get("left_out_by"):
+        out.print(f"the recipe's `{key}` leaves it out")
     if seen:
         header = ["step", "epoch", "start", "stop"]
         print_grid(out, Grid(header, [[str(each[key]) for key in header] for each in seen], ()))

@@ -18,6 +18,7 @@ from stepfeed.order import run_length, state
 from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.order import Order
 from stepfeed.order.samplers.windows import WindowView, find_window
+from stepfeed.order.source_state import note_files
 from stepfeed.order.validation import check_data_lasts, check_step_sizes, validate
 from stepfeed.order.weights import set_weights
 from stepfeed.recipe.model import Recipe
@@ -63,6 +64,7 @@ class Feed:
         self._layout = layout = layout or Layout(_NO_BUDGET)
         self._order = order = Order(recipe)
         check_layout(order, layout)
+        note_files(order.start.samplers)
         self._reader = Reader(order, collate)
         self._workers: Workers | None = None
         self._length: int | None = None

@@ -21,6 +21,7 @@ from stepfeed.indexing.cache import cached_array
 from stepfeed.storage.compression import compression_of
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.file_list import FileList
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
@@ -56,15 +57,29 @@ def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
     """A sample is a row of a table, a document by datatrove's index or up to `eos`, or a file."""
     files = datatrove.token_files(files)
     arrays = [_array_in(file, settings) for file in files]
-    types = [array.dtype.str for array in arrays]
-    fingerprint = digest("raw tokens", list(map(sampled_digest, files)), types, settings.eos)
-    if indexes := [array.ends for array in arrays if array.ends is not None]:
-        fingerprint = digest(fingerprint, list(map(sampled_digest, indexes)))
-    version = digest(fingerprint, [file.modified for file in (*files, *indexes)])
+    digests = list(map(sampled_digest, files))
+    indexes = [array.ends for array in arrays if array.ends is not None]
+    index_digests = [array.ends and sampled_digest(array.ends) for array in arrays]
+    name = partial(_fingerprint, [array.dtype.str for array in arrays], index_digests, settings.eos)
+    version = digest(fingerprint := name(digests), [file.modified for file in (*files, *indexes)])
     table = cached_array(settings.cache, version, partial(_offsets, arrays, settings))
     counts, table = table[-len(files) :], table[: -len(files)]
     store = RawTokens(arrays, np.split(table, np.cumsum(counts)[:-1]), fingerprint)
-    return replace(Dataset.of(store, settings.source), version=version)
+    file_list = FileList(files, digests.copy, store.file_of, len(store), name)
+    return replace(Dataset.of(store, settings.source), version=version, file_list=file_list)
+
+
+def _fingerprint(
+    types: list[str],
+    index_digests: list[str | None],
+    eos: int | None,
+    digests: Sequence[str],
+    rows: int = 0,
+) -> str:
+    """Name as many of the files as there are `digests`."""
+    tokens = digest("raw tokens", digests, types[: len(digests)], eos)
+    indexes = list(filter(None, index_digests[: len(digests)]))
+    return digest(tokens, indexes) if indexes else tokens
 
 
 def _array_in(file: File, settings: ReadSettings) -> _Array:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from stepfeed.errors import StepfeedError
 from stepfeed.sources.source import OpenSource
-from stepfeed.storage.drafts import write_whole
+from stepfeed.storage.drafts import can_write, write_whole
 from stepfeed.stores.file_list import FileList
 
 _FORMAT = 1
@@ -26,10 +26,10 @@ class Listing(NamedTuple):
 
 def note(source: OpenSource, mark: str) -> None:
     """Keep the listing of a source's files, under the mark by which a state knows its data."""
-    if (files := source.dataset.file_list) is not None:
-        with suppress(OSError, StepfeedError):  # it only improves a message
-            if not (path := _path(source, mark)).exists():
-                write_whole(path, json.dumps(_listing(files)._asdict()).encode())
+    files, path = source.dataset.file_list, _path(source, mark)
+    with suppress(OSError, StepfeedError):  # a run can do without it
+        if files is not None and not path.exists() and can_write(path.parent):
+            write_whole(path, json.dumps(_listing(files)._asdict()).encode())
 
 
 def recall(source: OpenSource, mark: str) -> Listing | None:
@@ -59,15 +59,17 @@ def _changed_files(then: Listing, now: Listing) -> str:
     if lost:
         kinds = (edited, "edited"), (gone, "removed")
         return "; ".join(f"files were {how}: {_few(some)}" for some, how in kinds if some)
-    pairs = zip(now.names, now.digests, then.digests, strict=False)
-    moved = [(name, each) for name, each, old in pairs if each != old]
     known = set(then.digests)
-    if new := [name for name, each in moved if each not in known]:
+    files = list(zip(now.names, now.digests, strict=True))
+    old = zip((file for file in files if file[1] in known), then.digests, strict=False)
+    if moved := [name for (name, each), expected in old if each != expected]:
+        return f"files are in another order: {_few(moved)}"
+    if new := [name for name, each in files[: len(then.digests)] if each not in known]:
         return (
             f"new files come before old ones: {_few(new)}; to append them, list them last in "
             "`data`, or give them names that sort last"
         )
-    return f"files are in another order: {_few([name for name, _ in moved] or then.names[-1:])}"
+    return f"it had {len(then.names):,} files, the last of them {then.names[-1]}"
 
 
 def _listing(files: FileList) -> Listing:

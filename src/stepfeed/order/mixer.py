@@ -8,14 +8,22 @@ import numpy as np
 
 from stepfeed._limits import MAX_STEP_SAMPLES, too_many_samples
 from stepfeed._random import derive_key
-from stepfeed._samples import START, STOP, Samples
+from stepfeed._samples import Samples
 from stepfeed._types import Floats, Ints
 from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.measures import Measure, unit_count
 from stepfeed.order.queues import Queues
 from stepfeed.order.samplers.base import Sampler
 from stepfeed.sampling import blend
-from stepfeed.sampling.blend import DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, STEPS, Pause
+from stepfeed.sampling.blend import (
+    DRAWN,
+    GIVEN_MEASURE,
+    GIVEN_SAMPLES,
+    PENDING_MEASURE,
+    PENDING_SIZE,
+    STEPS,
+    Pause,
+)
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule
 from stepfeed.sampling.tree import Tree
 from stepfeed.sources.source import OpenSource
@@ -99,7 +107,10 @@ class Mixer:
         self._weights = tree.round(self._asked, ended)
         if ended.any():
             tree.retire(self._credits, self._weights, ended)
+        before = np.count_nonzero(ended)
         self._queues.fill_empty(self._weights[tree.leaves] > 0)
+        if np.count_nonzero(ended) > before:  # all that one had left is excluded
+            self._reweight()
 
     def _draw(
         self,
@@ -179,16 +190,17 @@ class Mixer:
             return 1
         if self._next_steps.get(source, ())[:2] != (position, size):
             count = 256 if self._counts_tokens else min(size, MAX_STEP_SAMPLES + 1)
-            table = sampler.table(source, position, count)
-            while self._counts_tokens:
-                tokens = np.cumsum(table[:, STOP] - table[:, START])
-                fit = int(tokens.searchsorted(size, side="right"))
-                if fit < count or count > MAX_STEP_SAMPLES:  # refused if it is drawn
-                    table = table[: max(fit, 1)]
+            while True:
+                pending = self._queues.peek(source, position, count)
+                fit = size
+                if self._counts_tokens:
+                    fit = max(int(pending[:, PENDING_SIZE].cumsum().searchsorted(size, "right")), 1)
+                is_full = fit + self._counts_tokens <= len(pending)
+                # Past the limit, it is refused if it is drawn.
+                if is_full or position + count >= sampler.stop or len(pending) > MAX_STEP_SAMPLES:
                     break
-                count = min(4 * count, MAX_STEP_SAMPLES + 1)
-                table = sampler.table(source, position, count)
-            measure = int(self._measures[source].whole(table, position, self.cursor.scale).sum())
+                count += min(3 * count, MAX_STEP_SAMPLES)
+            measure = int(pending[:fit, PENDING_MEASURE].sum())
             self._next_steps[source] = position, size, measure
         return self._next_steps[source][2]
 

@@ -23,8 +23,11 @@ FIXED = ("seed", "shuffle", "max_length", "oversize")
 
 def restore(
     first: Sampler, record: dict[str, Any], then: dict[str, Any], now: dict[str, Any]
-) -> tuple[Sampler, int]:
-    """Return a source's saved sampler and position, or refuse if those have lost their meaning."""
+) -> tuple[Sampler, int, list[str]]:
+    """Return a source's saved sampler and position, and how it has grown, if it has.
+
+    It is refused if those have lost their meaning.
+    """
     source = first.source
 
     def refusal(reason: str) -> StateError:
@@ -41,7 +44,7 @@ def restore(
     if edits := changed_keys(record, first) + view_edits:
         raise refusal("; ".join(edits))
     sampler, position = with_growth(first.restore(record), record), record["given"][SAMPLES]
-    marks, warnings = marks_of(sampler), sampler.warnings(resumed=True)
+    marks, warnings, growth = marks_of(sampler), sampler.warnings(resumed=True), []
     are_bytes_same = record.get("bytes", marks.get("bytes")) == marks.get(
         "bytes", record.get("bytes")
     )
@@ -51,7 +54,7 @@ def restore(
             warnings = [*warnings, f"keeps its place, but gives other samples, since {causes}"]
     elif added := _files_appended(sampler, record):
         sampler, position = after_growth(sampler, position)
-        warnings = [f"has {added:,} more file{'s' * (added > 1)}, whose rows join its current pass"]
+        warnings, growth = [], [f"{added:,} appended file{'s join' if added > 1 else ' joins'} it"]
     elif edits := differences(then, now, ("tokenizer", "chat_template")):
         raise refusal("; ".join(edits))
     elif are_bytes_same and (
@@ -63,7 +66,7 @@ def restore(
         raise refusal(listings.what_changed(source, record["data"], are_bytes_same))
     for warning in warnings:
         logging.getLogger("stepfeed").warning(f"stepfeed: source {source.name!r} {warning}")
-    return sampler, position
+    return sampler, position, growth
 
 
 def marks_of(sampler: Sampler) -> dict[str, Any]:
@@ -90,6 +93,15 @@ def _data_marks(sampler: Sampler, fingerprint: str, full_digest: str | None) -> 
     column = sizes if isinstance(sizes, str) else None
     data = digest(fingerprint, column, survey and (survey.pieces, survey.tokens))
     return {"data": data[:16]} | ({"bytes": full_digest[:16]} if full_digest else {})
+
+
+def earlier_files(first: Sampler, record: dict[str, Any]) -> list[str]:
+    """Return the files that a source had when its record was saved, if it has more by now."""
+    files = first.source.dataset.file_list
+    if files is None or changed_keys(record, first):
+        return []
+    added = _files_appended(first.restore(record), record)
+    return [file.url for file in files.files[:-added]]
 
 
 def _files_appended(sampler: Sampler, record: dict[str, Any]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from copy import deepcopy
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -23,6 +24,7 @@ from stepfeed.sampling.credits import Credits
 
 _KIND = "stepfeed.feed"
 _NEWEST_FORMAT = 2
+_ROWS_LISTED = 100  # of `exclude`
 # A state with no other keys than these is of format 1, which the first release can read too.
 _FIRST_KEYS = {"step", "tokens", "draws", "scale", "recipe", "sources"}
 _FIRST_SOURCE_KEYS = {
@@ -118,10 +120,10 @@ def resume(order: Order, saved: dict[str, Any], reset: Collection[str]) -> tuple
             changes.append(f"source {source.name!r} {'starts again' if record else 'is new'}")
             continue
         given[number], skipped[number] = record["given"], record.get("skipped", 0)
-        sampler, given[number, SAMPLES] = restore(first, record, then, now)
+        sampler, given[number, SAMPLES], growth = restore(first, record, then, now)
         samplers.append(sampler)
         settings = _edits(source.spec) | first.settings()
-        edits = differences(record, settings, (*MEMBER_EDITS, *settings))
+        edits = growth + differences(record, settings, (*MEMBER_EDITS, *settings))
         changes += [f"source {source.name!r}: {edit}" for edit in edits]
     removed = {name: record for name, record in records.items() if name not in reset}
     changes += [f"source {name!r} is gone, and keeps its place" for name in removed]
@@ -206,7 +208,14 @@ def _edits(member: Source | Group) -> dict[str, Any]:
     edits = {"weight": f"schedule {digest(weight)[:6]}" if isinstance(weight, str) else weight}
     if isinstance(member, Group) and member.temperature is not None:
         edits["temperature"] = describe(member.temperature)
+    if isinstance(member, Source) and (rows := member.exclude):
+        edits["exclude"] = list(rows) if len(rows) <= _ROWS_LISTED else _rows_in_short(rows)
     return edits
+
+
+@lru_cache(maxsize=64)
+def _rows_in_short(rows: tuple[int, ...]) -> str:
+    return f"{len(rows):,} rows {digest(rows)[:8]}"
 
 
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:

@@ -9,7 +9,10 @@ from stepfeed.order.metrics import group_epochs, shares_of
 from stepfeed.order.run_length import rate_at
 from stepfeed.order.steering import Curve
 from stepfeed.recipe.length import has_length
+from stepfeed.recipe.tree import within
 from stepfeed.report.replay import Replay
+
+STAGES = ("data", "where", "holdout", "max_length")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class SourceFigures:
     lacking: dict[str, int]  # what the store counts, such as bad records
     windows: int | None
     reuse: float | None  # samples drawn, for each that was in a window
+    # The rows and tokens of its "data", and after each of "where", "holdout" and "max_length".
+    left: dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class GroupFigures:
     samples: int
     tokens: int
     epochs: float | None  # its sources', averaged by their tokens; None if one has a window
+    left: dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ class RunFigures:
 
 def source_figures(replay: Replay, number: int) -> SourceFigures:
     cursor, source = replay.cursor, replay.order.sources[number]
-    sampler, (samples, tokens, measure) = cursor.samplers[number], cursor.seen[number].tolist()
+    sampler, (_, tokens, measure) = cursor.samplers[number], cursor.seen[number].tolist()
+    samples = int(replay.samples[number])
     position = int(cursor.given[number, SAMPLES])
     # A window's source is found to have ended only when its next sample is asked for.
     unasked = (
@@ -103,23 +110,41 @@ def source_figures(replay: Replay, number: int) -> SourceFigures:
         lacking=losses,
         windows=totals.get("windows"),
         reuse=totals.get("reuse"),
+        left={key: left._asdict() for key, left in source.left_after.items()},
     )
 
 
 def group_figures(replay: Replay, sources: list[SourceFigures]) -> dict[str, GroupFigures]:
     cursor, tree = replay.cursor, replay.order.steering.tree
     seen, shares = tree.totals(cursor.seen).tolist(), shares_of(tree, cursor.seen[:, MEASURE])
+    figures = dict(zip(replay.order.names, sources, strict=True))
+    samples = tree.totals(replay.samples)
     targets = tree.totals(replay.owed) / (replay.owed.sum() or 1)
     return {
         tree.names[node]: GroupFigures(
             members=tree.names[tree.groups[node]],
             target_share=float(targets[node]),
             share=float(shares[node]),
-            samples=seen[node][SAMPLES],
+            samples=int(samples[node]),
             tokens=seen[node][TOKENS],
             epochs=epochs,
+            left=_left_together([figures[name] for name in within(tree.names[node], figures)]),
         )
         for node, epochs in group_epochs(cursor, [source.epochs for source in sources]).items()
+    }
+
+
+def left_at(left: dict[str, dict[str, int]], stage: str) -> dict[str, int]:
+    """Return what is left after a stage, whether or not its key is set."""
+    return next(left[each] for each in STAGES[STAGES.index(stage) :: -1] if each in left)
+
+
+def _left_together(sources: list[SourceFigures]) -> dict[str, dict[str, int]]:
+    lefts = [source.left for source in sources]
+    return {
+        stage: {key: sum(left_at(left, stage)[key] for left in lefts) for key in ("rows", "tokens")}
+        for stage in STAGES
+        if all(lefts) and any(stage in left for left in lefts)
     }
 
 

@@ -49,6 +49,7 @@ def describe_step(
         }
         | decode(example, _token_row(order.sources[source], example, sample))
         | _label(order.sources[source], example)
+        | _documents(order.sources[source], sample)
         for sample, source, example in zip(
             step_range.samples, step_range.samples.sources, examples, strict=True
         )
@@ -82,7 +83,7 @@ def find_row(order: Order, cursor: Cursor, name: str, row: int, stop: int) -> di
     source = order.sources[order.names.index(name)]
     if (
         source.pieces is not None
-        and isinstance(rows := source.pieces.rows, range)
+        and isinstance(rows := source.dataset.episode_rows(0, source.extent), range)
         and row not in rows
     ):
         raise SettingError(
@@ -93,8 +94,8 @@ def find_row(order: Order, cursor: Cursor, name: str, row: int, stop: int) -> di
         try:
             sightings += [
                 sighting
-                for _, _, step_range in period.replay(order)
-                for sighting in _sightings(step_range, name, row)
+                for then, _, step_range in period.replay(order)
+                for sighting in _sightings(then, step_range, name, row)
                 if sighting["step"] < stop
             ]
         except UnknownStepsError:
@@ -103,18 +104,39 @@ def find_row(order: Order, cursor: Cursor, name: str, row: int, stop: int) -> di
     with suppress(NotReadyError):  # the windows that are there have been searched
         for step_range in _replay(order, cursor, stop):
             reached = step_range.after.step
-            sightings += _sightings(step_range, name, row)
+            sightings += _sightings(order, step_range, name, row)
     searched = [0 if periods else cursor.step, reached]
     found = {"source": name, "row": row, "searched": searched, "seen": sightings}
-    return found | ({"unknown": unknown} if unknown else {})
+    notes = {"unknown": unknown, "left_out_by": _left_out_by(source, row)}
+    return found | {key: value for key, value in notes.items() if value}
 
 
-def _sightings(step_range: StepRange, name: str, row: int) -> Iterator[dict[str, int]]:
-    samples = step_range.samples
-    for at in np.flatnonzero(samples.rows == row).tolist():
-        if (sample := samples[at]).source == name:
-            step = step_range.before.step + int(step_range.ends.searchsorted(at, side="right"))
-            yield {"step": step, "start": sample.start, "stop": sample.stop, "epoch": sample.epoch}
+def _left_out_by(source: OpenSource, row: int) -> str | None:
+    """Return the key under which the recipe, as it is now, never gives a row."""
+    if row in source.spec.exclude:
+        return "exclude"
+    if source.pieces is None or not 0 <= row < len(source.dataset):
+        return None
+    if key := source.filtered_by(row):
+        return key
+    size, policy = int(source.sizes[np.array([row])][0]), source.policy
+    return "max_length" if policy.oversize == "skip" and size > (policy.limit or size) else None
+
+
+def _sightings(
+    order: Order, step_range: StepRange, name: str, row: int
+) -> Iterator[dict[str, int]]:
+    """Yield the spans of a row in some steps. Under concat, they lie within other rows' samples."""
+    if name not in order.names:
+        return
+    samples, source = step_range.samples, order.sources[number := order.names.index(name)]
+    firsts = [row] if source.documents is None else source.samples_with(row)[0]
+    for at in np.flatnonzero(np.isin(samples.rows, firsts) & (samples.sources == number)).tolist():
+        sample = samples[at]
+        step = step_range.before.step + int(step_range.ends.searchsorted(at, side="right"))
+        for own, start, stop in source.spans_of(sample.row, sample.start, sample.stop):
+            if own == row:
+                yield {"step": step, "start": start, "stop": stop, "epoch": sample.epoch}
 
 
 def _go_back(order: Order, cursor: Cursor, index: int) -> tuple[Order, Cursor]:
@@ -175,6 +197,14 @@ def _token_row(source: OpenSource, example: Any, sample: SampleId) -> TokenRow |
         if isinstance(row, TokenRow | TwoRows):
             return row
     return None
+
+
+def _documents(source: OpenSource, sample: SampleId) -> dict[str, Any]:
+    """Return the rows that a sample joins, under concat."""
+    if source.documents is None:
+        return {}
+    spans = source.spans_of(sample.row, sample.start, sample.stop)
+    return {"documents": [dict(zip(("row", "start", "stop"), s, strict=True)) for s in spans]}
 
 
 def _label(source: OpenSource, example: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from stepfeed.order import state
 from stepfeed.order.cursor import Cursor, StepRange
 from stepfeed.order.history import periods_of
 from stepfeed.order.order import Order, replay_bar
-from stepfeed.order.source_state import FIXED
+from stepfeed.order.source_state import FIXED, earlier_files
 from stepfeed.order.weights import set_weights
 from stepfeed.recipe.model import Group, Recipe, Source
 
@@ -42,7 +42,7 @@ class Period:
         They are true only if this ends without an `UnknownStepsError`.
         """
         try:
-            recipe = _as_it_was(latest.recipe, self.end)
+            recipe = _as_it_was(latest, self.end)
             order = latest if recipe is latest.recipe else Order(recipe)
             cursor = state.resume(order, self.state, self.reset)[0] if self.state else order.start
             with replay_bar(cursor.step, self.steps.stop) as advance:
@@ -72,8 +72,9 @@ def _order_alone(snapshot: dict[str, Any]) -> dict[str, Any]:
     return snapshot | {"recipe": snapshot["recipe"] | {"lr": None}}
 
 
-def _as_it_was(recipe: Recipe, then: dict[str, Any]) -> Recipe:
+def _as_it_was(latest: Order, then: dict[str, Any]) -> Recipe:
     """Undo each edit whose earlier value a snapshot holds. Of a schedule it has only a digest."""
+    recipe = latest.recipe
     was, now = then["recipe"], state.recipe_settings(recipe)
     edits = {key: was.get(key) for key in (*FIXED, *state.EDITABLE) if was.get(key) != now.get(key)}
     if isinstance(edits.get("lr"), str):
@@ -83,6 +84,10 @@ def _as_it_was(recipe: Recipe, then: dict[str, Any]) -> Recipe:
     if (skips := dict(then.get("skip_steps", ()))) != recipe.skip_steps:
         edits["skip_steps"] = skips
     records = then["sources"] | then.get("groups", {})
+    for sampler in latest.start.samplers:
+        record = records.get(name := sampler.source.name)
+        if record and (files := earlier_files(sampler, record)):
+            records[name] = record | {"files": files}
     if (sources := _members_as_they_were(recipe.sources, "", records)) is not recipe.sources:
         edits["sources"] = sources
     return recipe.replace(**edits) if edits else recipe
@@ -98,8 +103,13 @@ def _members_as_they_were(
         if isinstance(member, Group):
             own = _members_as_they_were(member.sources, f"{prefix}{name}/", records)
             member = member if own is member.sources else member.replace(sources=own)
+        if "files" in record:
+            member = member.replace(data=record["files"], split=None)
         for key in state.MEMBER_EDITS:
-            if (record.get(key) or None) != (getattr(member, key, None) or None):
+            now = getattr(member, key, None)
+            if (record.get(key) or None) != (
+                (list(now) if isinstance(now, tuple) else now) or None
+            ):
                 with suppress(StepfeedError):  # a digest is no setting, and may be of this one
                     member = member.replace(**{key: record.get(key)})
         earlier[name] = member

@@ -90,6 +90,12 @@ class Replay:
     def is_complete(self) -> bool:
         return not (self.is_cut_short or self.is_waiting)
 
+    @property
+    def samples(self) -> Ints:
+        """Of each source. Its position also counts those that were passed over."""
+        counts: Ints = self.histograms.sum(axis=1)
+        return counts
+
     def typical_step(self) -> Example | None:
         """Return the early step that static batching pads neither most nor least."""
         ranked = sorted(self._examples, key=lambda example: example.static.metrics["padding"])

@@ -4,7 +4,7 @@ import io
 
 from rich.console import Console
 
-from stepfeed.report.figures import GroupFigures, RunFigures, SourceFigures
+from stepfeed.report.figures import STAGES, GroupFigures, RunFigures, SourceFigures
 from stepfeed.report.terminal import Grid, console, print_grid, printable
 
 
@@ -66,6 +66,27 @@ def _source_cells(source: SourceFigures) -> dict[str, str]:
     }
 
 
+def left_grid(run: RunFigures) -> Grid | None:
+    """Return the tokens that each of a source's views leaves, if any of them drops some."""
+    lefts = {name: (run.groups.get(name) or run.sources[name]).left for name, _ in outline(run)}
+    stages = [stage for stage in STAGES[1:] if any(stage in left for left in lefts.values())]
+    if all(len({each["tokens"] for each in left.values()}) < 2 for left in lefts.values()):
+        return None
+
+    rows = [
+        ["  " * depth + name, *_left_cells(lefts[name], stages)] for name, depth in outline(run)
+    ]
+    return Grid(["source", "rows", "tokens", *(f"after {stage}" for stage in stages)], rows)
+
+
+def _left_cells(left: dict[str, dict[str, int]], stages: list[str]) -> list[str]:
+    if not left:
+        return ["-"] * (2 + len(stages))
+    rows, tokens = left["data"]["rows"], left["data"]["tokens"]
+    shares = (f"{left[s]['tokens'] / max(tokens, 1):.1%}" if s in left else "-" for s in stages)
+    return [f"{rows:,}", f"{tokens:,}", *shares]
+
+
 def batching_grid(run: RunFigures) -> Grid | None:
     rows = [
         [
@@ -94,7 +115,7 @@ def rate_line(run: RunFigures) -> str | None:
 
 def print_forecast(out: Console, run: RunFigures) -> None:
     out.print(headline(run), style="bold")
-    for grid in (source_grid(run), batching_grid(run)):
+    for grid in (source_grid(run), left_grid(run), batching_grid(run)):
         if grid is not None:
             out.print()
             print_grid(out, grid)

@@ -20,8 +20,9 @@ from stepfeed.sampling.tree import FIRST, PARENT, SOURCE, STOP, Tree
 # Columns of `queues`, a row a source. Its samples are rows [HEAD, TAIL) of `pending`. While AT_EDGE
 # of a window, the blend may not look at the next one. The rest add up what it has given.
 HEAD, TAIL, AT_EDGE, GIVEN_SAMPLES, GIVEN_TOKENS, GIVEN_MEASURE = range(6)
-# Columns of `pending`. The measure is what the blend shares out.
-PENDING_SIZE, PENDING_MEASURE = range(2)
+# Columns of `pending`. The measure is what the blend shares out. The stride is how far the sample
+# moves its source's position: 1, and the excluded samples just before it.
+PENDING_SIZE, PENDING_MEASURE, PENDING_STRIDE = range(3)
 # Entries of `counters`. STEPS counts those closed; DRAWN, their samples and the open one's.
 CAP, CAP_IS_TOKENS, STEPS, DRAWN, STEP_SAMPLES, STEP_TOKENS, PICKED = range(7)
 
@@ -272,7 +273,7 @@ def _take(
     counters[STEP_TOKENS] += size
     queues[source, HEAD] = head + 1
     queues[source, AT_EDGE] = 0
-    queues[source, GIVEN_SAMPLES] += 1
+    queues[source, GIVEN_SAMPLES] += pending[head, PENDING_STRIDE]
     queues[source, GIVEN_TOKENS] += size
     queues[source, GIVEN_MEASURE] += measure
 

@@ -19,6 +19,7 @@ from stepfeed.sources.closing import closed_when_cut
 from stepfeed.sources.concat import Concatenation
 from stepfeed.sources.contents import Contents, refuse_concat
 from stepfeed.sources.documents import Documents
+from stepfeed.sources.exclusion import Exclusion
 from stepfeed.sources.kept_rows import Columns, KeptRows, RowFilter
 from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
@@ -91,6 +92,7 @@ class OpenSource:
             self._check_targets(self.pieces)
         elif spec.where is not None:
             check_growing(self._filter, spec.window.start)
+        self.exclusion = Exclusion(spec.exclude, dataset, self.pieces) if spec.exclude else None
         self._last_window: tuple[int, int, Pieces] | None = None
 
     @property
@@ -128,9 +130,12 @@ class OpenSource:
         numbers = self.pieces.holding(row)
         return self.pieces.locate(np.arange(numbers.start, numbers.stop))
 
-    def keeps(self, row: int) -> bool:
-        """Return whether `where` and `holdout` leave a row that exists."""
-        return bool(len(self._filter.apply(range(row, row + 1))))
+    def filtered_by(self, row: int) -> str | None:
+        """Return "where" or "holdout", if that key leaves out a row that exists."""
+        alone, columns = range(row, row + 1), self._filter.columns
+        if not len(RowFilter(columns, self._filter.where).apply(alone)):
+            return "where"
+        return None if len(self._filter.apply(alone)) else "holdout"
 
     def numbers(self, how: How) -> Column:
         """Return a number for each row, from a field or a function of its sample."""
@@ -155,6 +160,8 @@ class OpenSource:
     def losses(self, pieces: Pieces | None) -> dict[str, int]:
         """Count the rows of `pieces` that were cut or left out, and what the store lacks."""
         counts = dict.fromkeys(_APPLIED.values(), 0)
+        if self.spec.exclude:
+            counts["excluded"] = len(self.spec.exclude)
         if pieces is not None and pieces.survey is not None and pieces.survey.oversize:
             counts[_APPLIED[self.policy.oversize]] = pieces.survey.oversize
         return (

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from stepfeed._samples import Samples
+from stepfeed._samples import ROW, START, STOP, Samples
 from stepfeed._types import Ints
 from stepfeed.errors import StepfeedError
 from stepfeed.sources.pieces import Pieces, Survey
@@ -97,8 +97,10 @@ class Sampler(ABC):
         return len(self.pieces.rows)
 
     def table(self, number: int, position: int, count: int) -> Ints:
-        """Return up to `count` samples from `position` on, as a table of source `number`."""
+        """Return what up to `count` positions give, as a table of source `number`."""
         table = np.full((min(count, self.stop - position), 5), number, np.int64)
         if len(table):
             self.write(position, table)
+        if (exclusion := self.source.exclusion) is not None:
+            return table[~exclusion.hits(table[:, ROW], table[:, START], table[:, STOP])]
         return table

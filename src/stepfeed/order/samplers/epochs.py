@@ -90,9 +90,12 @@ class Epochs(Sampler):
     def supply(self, position: int, tokens: int, in_tokens: bool) -> float:
         if self.stop == ENDLESS or (epoch := self.epoch) is None:
             return math.inf
-        if in_tokens:
-            return max(self.stop // epoch.pieces * epoch.tokens - tokens, 0)
-        return max(self.stop - position, 0)
+        left = (
+            self.stop // epoch.pieces * epoch.tokens - tokens if in_tokens else self.stop - position
+        )
+        if (exclusion := self.source.exclusion) is not None:
+            left -= -(-self.stop // epoch.pieces) * exclusion.most_lost(self.pieces, in_tokens)
+        return max(left, 0)
 
     def metrics(self, number: int, position: int, step: Samples) -> dict[str, float]:
         return {"epochs": position / len(self.pieces), **self.source.losses(self.pieces)}

@@ -5,6 +5,7 @@ files had always been there.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from stepfeed._samples import EPOCH, ROW
 from stepfeed._types import Ints
 from stepfeed.order.samplers.base import Sampler
 from stepfeed.order.samplers.epochs import Epochs
+from stepfeed.order.samplers.windows import WindowDraw
 from stepfeed.sampling.shuffle import shuffled_at
 from stepfeed.sources.pieces import Pieces
 from stepfeed.sources.source import OpenSource
@@ -97,8 +99,9 @@ def with_growth(sampler: Sampler, record: dict[str, Any]) -> Sampler:
 
 def after_growth(old: Sampler, position: int) -> tuple[Sampler, int]:
     """Return the sampler over all of the source that goes on from `old`, and its position."""
-    if not isinstance(old, Epochs):  # a window slides on to the new rows by itself
-        return old, position
+    if isinstance(old, WindowDraw):  # it slides on to the new rows, even if it had ended
+        return replace(old, is_last=old.slider.is_last(old.index)), position
+    assert isinstance(old, Epochs)
     # The epoch of the last sample, so that a source that has ended still gives its new rows.
     epoch, last = divmod(position - 1, len(old.pieces))
     growths = [Growth(old.extent, last + 1)]
