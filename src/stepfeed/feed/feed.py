@@ -142,6 +142,7 @@ class Feed:
             check_step_sizes(order, cursor)
             check_data_lasts(order, cursor)
         finished = self._finished and is_over
+        self._sought = cursor if self._sought is self._cursor else None
         self._start_from(cursor)
         self._was_edited, self._validated, self._finished = True, was_validated, finished
 

@@ -50,8 +50,8 @@ class Tree:
         self.inner = [node for node in self.groups if node != self.root]
         self._parents: list[int] = self.table[:, PARENT].tolist()
         self._depths = {self.root: 0}
-        for group in self.inner:
-            self._depths[group] = self._depths[self._parents[group]] + 1
+        for node in self.inner:
+            self._depths[node] = self._depths[self._parents[node]] + 1
 
     @classmethod
     def flat(cls, count: int) -> "Tree":
