@@ -21,6 +21,7 @@ from stepfeed.order.order import Order
 from stepfeed.report.lookup import describe_step
 
 EOS = 0
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def write_jsonl(path, documents):
@@ -220,3 +221,20 @@ def test_so_is_another_view(edit, words, tmp_path):
     saved = next(iter(sf.Feed(corpus.recipe()))).state
     with pytest.raises(sf.StepfeedError, match=words):
         resumed(corpus.recipe(**edit), saved)
+
+
+def stored_run(folder):
+    corpus = Corpus(folder)
+    for sizes in ([3, 9, 2, 5] * 100, [4, 7] * 50):
+        corpus.append(sizes)
+    views = {"where": "size > 2", "holdout": 0.1, "max_length": 8, "oversize": "concat"}
+    return corpus.recipe({"samples_per_step": 2, "steps": 500}, exclude=[5, 310], **views)
+
+
+def test_a_stored_state_of_a_grown_source_goes_on_as_it_did(tmp_path):
+    stored = json.loads((STORED / "grown-state-2.json").read_text())
+    feed = resumed(stored_run(tmp_path), stored["state"])
+    assert feed.state_dict() == stored["state"]
+    assert [list(each[1:]) for each in samples_of(islice(feed, 6))] == stored["samples"]
+    [listing] = (tmp_path / "cache" / "listings").iterdir()
+    assert json.loads(listing.read_text().replace(str(tmp_path), "")) == stored["listing"]

@@ -39,6 +39,17 @@ def test_accelerate_lightning_and_two_launchers_train_the_same_model(run, tmp_pa
     assert "on 2 ranks" in first_node
 
 
+def test_steered_weights_resume_exactly(run, tmp_path):
+    def steps(checkpoint, *options):
+        [printed] = run((script, "steer_weights.py", tmp_path / checkpoint, *options))
+        return re.findall(r"^step .*", printed, re.MULTILINE)
+
+    whole = steps("whole.pt")
+    assert steps("cut.pt", "--stop-after", 11) == whole[:12]
+    assert steps("cut.pt") == whole[10:]
+    assert [line.count("33.3%") for line in (whole[4], whole[5])] == [3, 0]
+
+
 def test_jax_compiles_once_a_width_and_learns_the_same_under_any_layout(run):
     [printed] = run((jax_under_two_layouts,))
     losses = numbers("loss", printed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from stepfeed.sources.field_columns import (
 )
 from stepfeed.sources.field_values import NUMBER, Mask, Values
 from stepfeed.sources.holdout import is_held_out, threshold_of
-from stepfeed.sources.pieces import CACHED_FROM, rows_at, size_chunks
+from stepfeed.sources.pieces import CACHED_FROM, rows_at, size_chunks, survey_key
 from stepfeed.sources.where import Evaluation
 from stepfeed.stores.dataset import Dataset
 from stepfeed.stores.protocol import RowList
@@ -86,7 +87,13 @@ class Columns:
         length = None if dataset.grows else len(dataset)
         scan = dataset.scan_records and dataset.scan_records.key
         data = type(dataset.store).__name__, dataset.fingerprint, dataset.version, length, scan
-        return digest(data, sizes)
+        return digest(data, sizes, self._probe)
+
+    @cached_property
+    def _probe(self) -> str | None:
+        """Guards against a store whose fingerprint stays when its data changes."""
+        dataset = self.dataset
+        return None if dataset.grows else survey_key(dataset.sizes, range(len(dataset)), "", "")
 
     def read(self, leaf: Node, rows: range | Ints) -> tuple[Values, str]:
         """Return a field or the sizes of some rows, and an example for errors."""
