@@ -33,9 +33,14 @@ class Window(Settings):
     min_episodes: values.Count | None = Field(
         default=None, description="Episodes in the first window; `episodes` if left out."
     )
+    unit: Literal["episodes", "samples"] = Field(
+        default="episodes", description="What episodes, min_episodes and stride count."
+    )
     count: values.Count | None = Field(default=None, description="End after this many windows.")
     latest: StrictBool = Field(default=False, description="End each window at the newest episode.")
-    journal: Path | None = Field(default=None, description="The folder that records `latest`.")
+    journal: Path | None = Field(
+        default=None, description="The folder that records `latest`, and files as they arrive."
+    )
     timeout: values.Amount | None = Field(
         default=None, description="Seconds to wait for one window's episodes."
     )
@@ -49,8 +54,6 @@ class Window(Settings):
             raise KeyedError(("episodes", "unit"), "does not apply: this schedule runs on episodes")
         if self.latest and self.journal is None:
             raise KeyedError(("journal",), "is missing: `latest` needs a folder that all ranks see")
-        if self.journal is not None and not self.latest:
-            raise KeyedError(("journal",), "is only used with `latest`: set that, or remove it")
 
 
 class Source(Settings):
@@ -96,6 +99,7 @@ class Source(Settings):
         default=None, description="Passes over the data: endless if the recipe has steps, else 1."
     )
     window: Window | None = Field(default=None, description="Draw from a sliding window.")
+    episode: Literal["file"] | None = Field(default=None, description="Each file is an episode.")
     document: Literal["file", "line", "paragraph"] = Field(
         default="file", description="What one sample is, in plain text."
     )
@@ -109,6 +113,9 @@ class Source(Settings):
     def _check(self) -> None:
         if self.window is not None and self.epochs is not None:
             raise KeyedError(("epochs",), "does not apply to a window: use the window's `count`")
+        if self.window and self.window.journal and not (self.window.latest or self.episode):
+            advice = "is only used with `latest` or `episode: file`: set one, or remove it"
+            raise KeyedError(("window", "journal"), advice)
 
 
 class Blend(Settings):
