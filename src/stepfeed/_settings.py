@@ -42,6 +42,8 @@ class ReadSettings:
     dtype: str | None = None
     eos: int | None = None
     document: Literal["file", "line", "paragraph"] = "file"
+    episode: Literal["file"] | None = None
+    journal: Path | None = None  # its window's
     bad_records: Literal["error", "skip"] = "error"
     columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for
     keep_text: bool = False  # the blend's function will look at the records

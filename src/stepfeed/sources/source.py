@@ -220,6 +220,8 @@ def _read_settings(
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
         keep_text=callable(by),
+        episode=spec.episode,
+        journal=spec.window.journal if spec.window else None,
         verify=verify,
         executor=executor,
         **{key: getattr(spec, key) for key in _READ_AS_GIVEN},
