@@ -106,11 +106,12 @@ def _has_settled(file: File, now: int) -> bool:
     return not -tick < now - file.changed < tick
 
 
-def full_digest(file: File) -> str:
+def full_digest(file: File, most: int = 2**63) -> str:
     state = xxhash.xxh3_128()
     with file.open(buffering=0) as stream:
-        while chunk := stream.read(1 << 18):
+        while chunk := stream.read(min(most, 1 << 18)):
             state.update(chunk)
+            most -= len(chunk)
     return state.hexdigest()
 
 

@@ -17,8 +17,10 @@ from stepfeed.errors import DataError, StoreError
 from stepfeed.indexing import shard_format as names
 from stepfeed.storage.mapping import map_file
 from stepfeed.storage.mapping_pool import MappingCache
-from stepfeed.stores.protocol import Column, Constant
+from stepfeed.stores.protocol import Column, Constant, LazyColumn
 from stepfeed.stores.tokens import TokenShard, TokenStore
+
+FILE_NUMBER = "stepfeed:file"  # the column of each row's place among its source's files
 
 
 class Shard(NamedTuple):
@@ -70,6 +72,8 @@ class RecordShards:
         return _Numbers(self, name)
 
     def column(self, name: str, /) -> Column | None:
+        if name == FILE_NUMBER:
+            return LazyColumn(self._file_numbers)
         return self.numbers(names.NUMBER_PREFIX + name) if name in self._index.numbers else None
 
     def origin(self, row: int, /) -> str:
@@ -89,6 +93,10 @@ class RecordShards:
             raise DataError(f"there is no row {outside[0]} among {len(self):,} rows")
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         return shards, rows - self._starts[shards]
+
+    def _file_numbers(self, rows: Ints) -> NDArray[Any]:
+        firsts = np.array([shard.first_file for shard in self._index.shards])
+        return np.asarray(firsts[self._find(rows)[0]] + self.numbers(names.FILE)[rows])
 
     def _places(self, rows: Ints) -> Iterator[tuple[int, int]]:
         return zip(*(numbers.tolist() for numbers in self._find(rows)), strict=True)

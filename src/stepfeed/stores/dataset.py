@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -30,6 +31,7 @@ class Dataset:
     given_sizes: Column | None = None  # in place of the store's
     identify: Callable[[Any], str] | None = None  # a fingerprint, from the sizes, if they count
     corrections: frozenset[Correction] = frozenset()  # those that changed its samples
+    episodes: Any = None  # with the methods of `HasEpisodes`, in place of the store's
 
     # Quicker ways than `read`, where there are any.
     count_targets: Callable[[Ints, Ints, Ints], Ints] | None = None
@@ -142,7 +144,8 @@ class Dataset:
 
     @cached_property
     def _episodes(self) -> Any:
-        return self.store if all(_method(self.store, name) for name in _EPISODE_METHODS) else None
+        has_own = all(_method(self.store, name) for name in _EPISODE_METHODS)
+        return self.episodes or (self.store if has_own else None)
 
     def episode_count(self) -> int:
         return len(self) if self._episodes is None else int(self._episodes.episode_count())
@@ -153,6 +156,9 @@ class Dataset:
 
     def episodes_of(self, rows: Ints) -> Ints:
         return rows if self._episodes is None else self._episodes.episodes_of(rows)
+
+    def stale_files(self, before: int) -> list[Path]:
+        return list(self._ask("stale_files", [], before))
 
     def _ask(self, name: str, default: Any, *arguments: Any) -> Any:
         return method(*arguments) if (method := _method(self.store, name)) else default

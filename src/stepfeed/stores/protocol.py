@@ -1,6 +1,6 @@
 """What stepfeed asks of a source's data: `Store`, and the optional protocols beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -23,6 +23,16 @@ class Constant:
 
     def __getitem__(self, rows: Ints, /) -> Ints:
         return np.full(len(rows), self.value, np.int64)
+
+
+class LazyColumn:
+    """Numbers that are worked out when they are asked for."""
+
+    def __init__(self, values: Callable[[Ints], NDArray[Any]]) -> None:
+        self._values = values
+
+    def __getitem__(self, rows: Ints, /) -> NDArray[Any]:
+        return self._values(rows)
 
 
 @runtime_checkable
