@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
 import sys
@@ -19,6 +20,15 @@ else:
     from backports import zstd
 
 _LONG_WINDOWS = {int(zstd.DecompressionParameter.window_log_max): 31}  # as `zstd --long=31` writes
+_CHECKED: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
+
+
+class CutShortError(DataError):
+    """A file ends too soon. Its writer may yet finish it."""
+
+    @classmethod
+    def of(cls, file: File) -> "CutShortError":
+        return cls(f"{file} is cut short: wait until it is written, copy it again, or remove it")
 
 
 class _Streams:
@@ -77,3 +87,58 @@ def decompressed(file: File, stream: BinaryIO, size: int) -> tuple[bool, Iterato
             ) from error
 
     return True, chunks()
+
+
+def deflated(start: bytes) -> bool:
+    """Return whether some first bytes may be gzip's or zlib's. Text may pass for the latter."""
+    is_zlib = len(start) > 1 and start[0] & 0x8F == 8 and int.from_bytes(start[:2]) % 31 == 0
+    return is_zlib or compression_of(start) == "gzip"
+
+
+def inflated(file: File, stream: BinaryIO) -> BinaryIO:
+    """Return the content of an open file of zlib or gzip streams."""
+    return io.BufferedReader(_Inflater(file, stream), 1 << 16)
+
+
+class _Inflater(io.RawIOBase):
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self._file, self._stream = file, stream
+        self._new = partial(zlib.decompressobj, zlib.MAX_WBITS | 32)  # by either header
+        self._state = self._new()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            state = self._state
+            left = state.unused_data if state.eof else state.unconsumed_tail
+            data = left or self._stream.read(1 << 16)
+            if state.eof:
+                if not data:
+                    return 0
+                state = self._state = self._new()
+            try:
+                output = state.decompress(data, len(buffer))
+            except zlib.error as error:
+                raise DataError(
+                    f"{self._file} is damaged ({error}): copy it again, or remove it"
+                ) from error
+            if output:
+                buffer[: len(output)] = output
+                return len(output)
+            if not (data or state.eof):
+                raise CutShortError.of(self._file)
+
+
+def compress_frame(content: bytes) -> bytes:
+    """Return one zstd frame, with a checksum."""
+    return zstd.compress(content, options=_CHECKED)
+
+
+def decompress_frame(frame: bytes) -> bytes:
+    """Raises ValueError if the frame is damaged."""
+    try:
+        return zstd.decompress(frame)
+    except zstd.ZstdError as error:
+        raise ValueError(str(error)) from error

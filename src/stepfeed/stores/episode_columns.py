@@ -88,6 +88,10 @@ def count_samples(columns: Columns) -> int:
     return next(iter(columns.values())).samples
 
 
+def of_bytes(entries: Iterable[bytes]) -> ColumnData:
+    return _end_to_end("bytes", [np.frombuffer(data, "uint8") for data in entries])
+
+
 def concatenate(parts: Sequence[Columns]) -> Columns:
     """Return the samples of all `parts`, which share a schema."""
     joined = {}
@@ -175,7 +179,7 @@ def _to_column(entries: Any, wanted: ColumnType | None, tokens: ColumnData | Non
     if all(isinstance(entry, str) for entry in entries):
         return _end_to_end("str", [np.frombuffer(text.encode(), "uint8") for text in entries])
     if all(isinstance(entry, bytes) for entry in entries):
-        return _end_to_end("bytes", [np.frombuffer(data, "uint8") for data in entries])
+        return of_bytes(entries)
     if np.ndim(entries[0]) == 1 and (
         wanted.shape is None if wanted else _may_vary(entries, tokens)
     ):

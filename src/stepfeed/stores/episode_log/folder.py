@@ -58,15 +58,16 @@ class Snapshot:
 class Folder:
     """Its state is replaced and never changed, so threads and forks need no lock to share it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, compression: str | None = None) -> None:
         self.path = path
         self.segments = path / "segments"
         self._manifest = path / MANIFEST
         self._mapped = MappingCache(lambda name: Segment.open(path / "segments" / name))
         if not self._manifest.exists():
-            self._create()
+            self._create(compression)
         self._snapshot = self._without_tail(self._read_manifest())
         self.id = self._snapshot.manifest.id
+        self.compression = self._snapshot.manifest.compression
         self._check_tail()
 
     def look(self) -> Snapshot:
@@ -139,8 +140,8 @@ class Folder:
                 f"{fix}, then try again. No earlier episode is harmed"
             ) from error
 
-    def _create(self) -> None:
-        text = Manifest(id=uuid.uuid4().hex).to_bytes()
+    def _create(self, compression: str | None) -> None:
+        text = Manifest(id=uuid.uuid4().hex, compression=compression).to_bytes()
         with self.explaining("create"):
             self.segments.mkdir(parents=True, exist_ok=True)
             if any(self.segments.glob("*.arrow")) and not self._manifest.exists():

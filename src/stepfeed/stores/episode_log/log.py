@@ -2,10 +2,9 @@
 
 import operator
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +22,18 @@ from stepfeed.stores.episode_columns import (
     list_episodes,
     schema_of,
 )
-from stepfeed.stores.episode_log import upkeep
+from stepfeed.stores.episode_log import compressed, upkeep
 from stepfeed.stores.episode_log.folder import Folder, Snapshot
 from stepfeed.stores.episode_log.manifest import Entry, tail_name
 from stepfeed.stores.episode_log.segment import Segment
-from stepfeed.stores.protocol import Column
+from stepfeed.stores.protocol import Column, LazyColumn
 
 
 class EpisodeLog:
     """A folder of episodes, which any threads and processes may append to while others read.
 
     Opening a path that holds no log creates one. Row and episode numbers never change.
+    `compression` is chosen when the log is created, and need not be given again.
 
     >>> import tempfile
     >>> folder = tempfile.TemporaryDirectory()
@@ -49,11 +49,20 @@ class EpisodeLog:
     >>> folder.cleanup()
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, compression: Literal["zstd"] | None = None
+    ) -> None:
         if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
             raise SettingError(f"an EpisodeLog needs the path of a local folder, not {path!r}")
+        if compression not in (None, "zstd"):
+            raise SettingError(f"compression is 'zstd' or None, not {compression!r}")
         self.path = Path(path).expanduser().absolute()
-        self._folder = Folder(self.path)
+        self._folder = Folder(self.path, compression)
+        if compression and not self._folder.compression:
+            raise SettingError(
+                f"the episode log {self.path} was created without compression: leave "
+                "`compression` out, or give it when you create a new log"
+            )
         self._columns: Schema = {}
 
     def __repr__(self) -> str:
@@ -111,6 +120,8 @@ class EpisodeLog:
     def _publish(self, segment: Segment) -> Snapshot | None:
         """Give the segment the next numbers. Return the log just before, or None to start over."""
         folder, schema = self._folder, schema_of(segment.columns)
+        if folder.compression:
+            segment = segment._replace(columns=compressed.compress(segment.columns))
         with folder.draft(segment.write) as draft, folder.locked() as snapshot:
             if snapshot.manifest.finished:
                 raise StoreError(f"the episode log {self.path} is finished: append to a new one")
@@ -215,9 +226,19 @@ class EpisodeLog:
             local_rows = rows[positions] - entry.first_row
             for name, column in segment.columns.items():
                 if names is None or name in names:
-                    for sample, value in zip(chosen, column.take(local_rows), strict=True):
+                    values = self._decompressed(entry, name, column.take(local_rows))
+                    for sample, value in zip(chosen, values, strict=True):
                         sample[name] = value
         return samples
+
+    def _decompressed(self, entry: Entry, name: str, values: Any) -> Any:
+        if not (self._folder.compression and compressed.is_bulky(name, self._schema()[name])):
+            return values
+        try:
+            return compressed.decompress(values, self._schema()[name])
+        except ValueError as error:
+            path = self._folder.segments / entry.name
+            raise StoreError(f"{path} is damaged ({error}): restore it from a copy") from error
 
     def _sizes(self, rows: Ints) -> Ints:
         sizes = np.ones(len(rows), np.int64)
@@ -255,12 +276,9 @@ class EpisodeLog:
         )
 
 
-@dataclass(frozen=True)
-class _LazyColumn:
-    values: Callable[[Ints], NDArray[Any]]
-
+class _LazyColumn(LazyColumn):
     def __getitem__(self, rows: Ints, /) -> NDArray[Any]:
-        return self.values(as_rows(rows))
+        return super().__getitem__(as_rows(rows))
 
 
 def _group(keys: NDArray[np.intp]) -> Iterator[tuple[int, Ints]]:

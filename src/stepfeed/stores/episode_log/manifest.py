@@ -14,7 +14,7 @@ from stepfeed.errors import StoreError
 from stepfeed.stores.episode_columns import Schema, schema_from_json
 
 MANIFEST = "episode-log.json"
-_FORMAT = 1
+_FORMATS = {None: 1, "zstd": 2}  # by compression, so that the first release reads a plain log
 
 
 def is_episode_log(path: str | os.PathLike[str]) -> bool:
@@ -41,19 +41,21 @@ class Manifest:
     first_row: int = 0
     finished: bool = False
     entries: tuple[Entry, ...] = ()
+    compression: str | None = None
 
     def to_bytes(self) -> bytes:
         content = {field.name: getattr(self, field.name) for field in fields(self)}
-        return json.dumps({"format": _FORMAT, **content}).encode()
+        if self.compression is None:
+            del content["compression"]
+        return json.dumps({"format": _FORMATS[self.compression], **content}).encode()
 
     @classmethod
     def from_bytes(cls, text: bytes, path: Path) -> "Manifest":
         try:
             content = json.loads(text)
-            if (version := content.pop("format")) > _FORMAT:
+            if (version := content.pop("format")) > _FORMATS.get(content.get("compression"), 0):
                 raise StoreError(
-                    f"{path} has format {version}, and this stepfeed reads up to {_FORMAT}: "
-                    "upgrade stepfeed"
+                    f"{path} has format {version}, of a kind that is newer: upgrade stepfeed"
                 )
             content["columns"] = content["columns"] and schema_from_json(content["columns"])
             content["entries"] = tuple(Entry(*entry) for entry in content["entries"])
