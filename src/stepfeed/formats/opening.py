@@ -9,13 +9,14 @@ from typing import Any
 from stepfeed._settings import ReadSettings
 from stepfeed.errors import DataError, SettingError, suggest
 from stepfeed.formats.paths import as_paths, find_files
-from stepfeed.formats.table import BY_NAME, FORMATS, Format
+from stepfeed.formats.table import BY_NAME, FORMATS, Format, function
 from stepfeed.readers.blocks import Block
 from stepfeed.storage.file import File
 from stepfeed.storage.listing import exists
 from stepfeed.stores.dataset import Dataset
 
 _READERS = [format for format in FORMATS if format.reader]
+_FOLLOWED = Format("a followed folder", "formats.row_files.followed:follow", keys=("episode",))
 
 
 def open_data(data: Any, settings: ReadSettings) -> Dataset:
@@ -33,17 +34,37 @@ def open_data(data: Any, settings: ReadSettings) -> Dataset:
                     "give it a source of its own"
                 )
             return _opened(format, Path(folder), settings)
+    if settings.episode is not None:
+        return _open_episodes(paths, settings)
     files, corrections = find_files(paths, settings)
-    if (format := _format_of_files(files, FORMATS, settings)).opener:
-        return _opened(format, files, settings, "split").corrected(*corrections)
-    from stepfeed.indexing.index import index_files
-
-    return index_files(files, read_blocks, settings).corrected(*corrections)
+    return _open_files(files, settings).corrected(*corrections)
 
 
 def read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
     """Yield the blocks of a file of records. Each file of a source may have its own format."""
-    yield from _format_of_files([file], _READERS, settings).function()(file, settings)
+    yield from function(_format_of_files([file], _READERS, settings).reader)(file, settings)
+
+
+def _open_files(files: Sequence[File], settings: ReadSettings) -> Dataset:
+    if (format := _format_of_files(files, FORMATS, settings)).opener:
+        return _opened(format, files, settings, "split")
+    from stepfeed.indexing.index import index_files
+
+    return index_files(files, read_blocks, settings)
+
+
+def _open_episodes(paths: Sequence[str], settings: ReadSettings) -> Dataset:
+    from stepfeed.formats.episode_files import with_file_episodes
+    from stepfeed.formats.row_files.naming import episodes_in
+
+    if settings.journal is not None:
+        return _opened(_FOLLOWED, paths, settings)
+    files = [
+        file
+        for path in paths
+        for file in episodes_in(path, settings) or find_files([path], settings)[0]
+    ]
+    return with_file_episodes(_open_files(files, settings), len(files))
 
 
 def _format_of_object(data: Any, settings: ReadSettings) -> Format:
@@ -86,7 +107,7 @@ def _format_of_files(
     for format in formats:
         if format.has_magic(start):
             return format
-    if named.name in ("json", "webdataset"):
+    if named.name in ("json", "webdataset", "tfrecord", "npz"):
         return named
     from stepfeed.readers.misnamed import plain_format
 
@@ -96,11 +117,11 @@ def _format_of_files(
 
 
 def _opened(format: Format, data: Any, settings: ReadSettings, *taken: str) -> Dataset:
-    for key in {"format", "split", "dtype", "eos"}.difference(format.keys, taken):
+    for key in {"format", "split", "dtype", "eos", "episode"}.difference(format.keys, taken):
         if getattr(settings, key) is not None:
             raise SettingError(
                 f"source {settings.source!r}: `{key}` does not apply to its kind of data "
                 f"({format.name}): remove it"
             )
-    dataset: Dataset = format.function()(data, settings)
+    dataset: Dataset = function(format.opener)(data, settings)
     return dataset

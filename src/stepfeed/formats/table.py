@@ -17,7 +17,10 @@ _DESCRIPTION_KEYS = (
 
 @dataclass(frozen=True)
 class Format:
-    """One of `opener` and `reader` names a function, which is imported when it is needed."""
+    """`opener` and `reader` name functions, which are imported when they are needed.
+
+    A format with both has its reader used where a source's first file is of another format.
+    """
 
     name: str
     opener: str = ""  # (data, settings) -> Dataset. It gets the object, the folder or all the files
@@ -26,15 +29,18 @@ class Format:
     holds: Callable[[Any], bool] | None = None  # for a URL or a Python object
     markers: tuple[tuple[str, ...], ...] = ()  # for a folder that has all the files of one set
     magic: bytes = b""  # for a file whose first bytes match
+    sniffer: str = ""  # (first bytes) -> bool, which must then agree
     suffixes: tuple[str, ...] = ()  # or else by its name,
     confirm: Callable[[Sequence[File]], bool] | None = None  # if this agrees
     keys: tuple[str, ...] = ()  # those of `Source` that only some formats take
 
-    def function(self) -> Any:
-        return resolve_name(f"stepfeed.{self.opener or self.reader}")
-
     def has_magic(self, start: bytes) -> bool:
-        return bool(self.magic and re.match(self.magic, start, re.DOTALL))
+        matches = bool(self.magic and re.match(self.magic, start, re.DOTALL))
+        return matches and (not self.sniffer or function(self.sniffer)(start))
+
+
+def function(name: str) -> Any:
+    return resolve_name(f"stepfeed.{name}")
 
 
 def _is_hugging_face(data: object) -> bool:
@@ -101,6 +107,23 @@ FORMATS = (
         reader="readers.columnar:arrow_blocks",
         magic=rb"ARROW1\0\0|\xff\xff\xff\xff",
         suffixes=(".arrow", ".feather"),
+    ),
+    Format(
+        "tfrecord",
+        "formats.row_files.fixed:open_files",
+        reader="readers.tfrecord:read_blocks",
+        magic=rb".{4}\0{4}|\x78|\x1f\x8b",  # a length, or zlib's or gzip's header
+        sniffer="readers.tfrecord:is_tfrecord",
+        suffixes=(".tfrecord", ".tfrecords", ".tfrec"),
+        keys=("format", "episode"),
+    ),
+    Format(
+        "npz",
+        "formats.row_files.fixed:open_files",
+        reader="readers.npz:read_blocks",
+        magic=rb"PK\x03\x04.{26}[^\0/]+\.npy",
+        suffixes=(".npz",),
+        keys=("format", "episode"),
     ),
     Format(
         "json",

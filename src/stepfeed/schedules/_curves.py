@@ -44,10 +44,10 @@ def piecewise(points: Mapping[int, float], *, interpolate: bool = False) -> Sche
 def growing_window(
     minimum: int, *, growth: float = 0.4, exponent: float = 0.65, scale: float | None = None
 ) -> Schedule:
-    """KataGo's window, as a function of the n episodes so far.
+    """KataGo's window, as a function of the n episodes or samples so far.
 
     With m the minimum and s the scale (m unless given), it holds
-    m + growth * ((n - m + s)^exponent - s^exponent) / (exponent * s^(exponent - 1)) episodes.
+    m + growth * ((n - m + s)^exponent - s^exponent) / (exponent * s^(exponent - 1)) of them.
 
     >>> growing_window(250_000)([0, 1_000_000, 10_000_000])
     array([ 250000.,  474967., 1788252.])

@@ -89,7 +89,7 @@ def suffix_of(name: str) -> str:
 @lru_cache(maxsize=64)  # a million files have only a few
 def _suffix(extensions: str) -> str:
     parts = extensions.lower().split(".") if extensions else []
-    if parts and parts[-1] in ("gz", "gzip", "zst", "zstd", "bz2", "xz"):
+    if parts and parts[-1] in ("gz", "gzip", "zst", "zstd", "bz2", "xz", "zz", "zlib"):
         parts.pop()
     return f".{parts[-1]}" if parts else ""
 

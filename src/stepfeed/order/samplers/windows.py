@@ -3,11 +3,13 @@
 import logging
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from threading import Event
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from stepfeed._digest import digest
 from stepfeed._random import derive_key
@@ -45,6 +47,9 @@ class WindowDraw(Sampler):
     stop: int = 0
     is_last: bool = False
     skipped: int = 0  # the episodes so far that `latest` has jumped over
+    # Under `unit: samples`: the window's `start`, and the samples from there to `end`. They are
+    # added up as it slides, since old episodes may be gone.
+    counted: list[int] = field(default_factory=list)
 
     @classmethod
     def start(cls, source: OpenSource) -> Self:
@@ -77,18 +82,20 @@ class WindowDraw(Sampler):
 
     def save(self) -> list[int]:
         bounds = self.index, self.begin, self.fresh, self.end
-        skipped = [self.skipped] if self.skipped else []
-        return [*bounds, self.first, self.stop, int(self.is_last), *skipped]
+        later = [self.skipped, *self.counted] if self.skipped or self.counted else []
+        return [*bounds, self.first, self.stop, int(self.is_last), *later]
 
     def restore(self, record: dict[str, Any]) -> Self:
-        index, begin, fresh, end, first, stop, was_last, *skipped = record[self.state_key]
+        index, begin, fresh, end, first, stop, was_last, *later = record[self.state_key]
         edited = record.get("window") != self.settings()["window"]
         is_last = self.slider.is_last(index) if edited else bool(was_last)
         bounds = index, begin, fresh, end, first, stop
-        return type(self)(self.source, self.slider, *bounds, is_last, *skipped)
+        skipped, *counted = later or [0]
+        return type(self)(self.source, self.slider, *bounds, is_last, skipped, counted)
 
     def settings(self) -> dict[str, Any]:
-        described = (describe(getattr(self.slider.window, key)) for key in _SETTINGS)
+        keys = (*_SETTINGS, "unit") if self.slider.counts_samples else _SETTINGS
+        described = (describe(getattr(self.slider.window, key)) for key in keys)
         return {"window": digest(*described)[:6]}
 
     def has_known_end(self) -> bool:
@@ -149,6 +156,10 @@ class WindowView:
         draw = self._draw
         return Samples([draw.source.name], draw.table(0, draw.first, draw.stop - draw.first))
 
+    def stale_files(self) -> list[Path]:
+        """Return the files of a followed folder that lie wholly behind it, and may be deleted."""
+        return self._draw.source.dataset.stale_files(self.start)
+
 
 def open_window(sampler: Sampler, position: int) -> WindowView | None:
     """Return the window that a sampler is drawing from, if it has one."""
@@ -166,6 +177,13 @@ def find_window(samplers: Iterable[Sampler], name: str, index: int) -> WindowVie
     return sliders[name].view(index)
 
 
+class _Goal(NamedTuple):
+    """A window may end once the episodes from `since` on come to `amount`, in its unit."""
+
+    since: int
+    amount: int
+
+
 class Slider:
     """Finds a source's windows. Given an event, it waits for them until the event is set."""
 
@@ -176,21 +194,25 @@ class Slider:
             ("sources", source.name, "window", "episodes"), window.episodes or 2**62
         )
         first_size = window.min_episodes or count_at("episodes", self._reach, 0)
-        self._first_end = window.start + first_size
+        self.counts_samples = window.unit == "samples"
+        self._first_goal = _Goal(window.start, first_size)
+        if not self.counts_samples:
+            self._first_goal = _Goal(0, window.start + first_size)
         self._stride = window.stride or first_size
         self._noticed_at = -math.inf
-        if source.dataset.is_finished() and source.dataset.episode_count() < self._first_end:
+        # Samples are not counted yet: a resumed run's first episodes may be trimmed.
+        dataset, least = source.dataset, window.start + (1 if self.counts_samples else first_size)
+        if dataset.is_finished() and dataset.episode_count() < least:
             raise self._too_few()
 
     def after(self, given: WindowDraw, closed: Event | None) -> WindowDraw:
         """Return the next window that has samples; or the last one, if the source is over."""
         draw = given
         while not draw.is_last:
-            least = max(self._first_end, 0 if draw.index < 0 else draw.end + self._stride)
-            end = self._end_of(draw.index + 1, least, closed)
+            end = self._end_of(draw.index + 1, self._goal_after(draw), closed)
             if end is None:
                 break
-            before, draw = draw, self._draw(draw.index + 1, draw.end, end, draw.stop)
+            before, draw = draw, self._draw(draw, end)
             gap = draw.begin - max(before.end, self.window.start) if self.window.latest else 0
             draw.skipped = before.skipped + max(gap, 0)
             if draw.stop > draw.first:
@@ -209,73 +231,116 @@ class Slider:
         return index + 1 >= (self.window.count or math.inf)
 
     def view(self, index: int) -> WindowView:
-        """Return one window, without going through the others, and without waiting."""
-        name, end, previous_end = self._source.name, None, 0
+        """Return one window, without waiting. Only counts of samples take going through others."""
+        name, end, before = self._source.name, None, WindowDraw(self._source, self)
         try:
             if 0 <= index < (self.window.count or math.inf):
-                least = self._first_end + index * self._stride
-                end = self._end_of(index, least, None)
-                if index and end is not None:
-                    previous_end = self._end_of(index - 1, least - self._stride, None) or 0
+                for number in range(0 if self.counts_samples else max(index - 1, 0), index + 1):
+                    if end is not None:
+                        before = WindowDraw(self._source, self, number - 1, end=end)
+                    goal = _Goal(0, self._first_goal.amount + number * self._stride)
+                    goal = self._goal_after(before) if self.counts_samples else goal
+                    if (end := self._end_of(number, goal, None)) is None:
+                        break
         except NotReadyError:
             raise SettingError(f"source {name!r} has no window {index} yet: ask later") from None
         if end is None:
             raise SettingError(f"source {name!r} has no window {index}: ask for one that it has")
-        return WindowView.of(self._draw(index, previous_end, end, 0), 0)
+        return WindowView.of(self._draw(before, end), 0)
 
-    def _draw(self, index: int, previous_end: int, end: int, first: int) -> WindowDraw:
-        window = self.window
-        reach = count_at(f"source {self._source.name!r}: episodes", self._reach, end - window.start)
-        begin = max(window.start, end - reach)
+    def _goal_after(self, draw: WindowDraw) -> _Goal:
+        if not self.counts_samples:
+            least = 0 if draw.index < 0 else draw.end + self._stride
+            return _Goal(0, max(self._first_goal.amount, least))
+        return _Goal(draw.end, self._stride) if draw.end > self.window.start else self._first_goal
+
+    def _span(self, first: int, stop: int) -> int:
+        """Return what episodes [first, stop) come to, in the window's unit."""
+        if self.counts_samples and first < stop:
+            return len(self._source.dataset.episode_rows(first, stop))
+        return max(stop - first, 0)
+
+    def _draw(self, before: WindowDraw, end: int) -> WindowDraw:
+        window, index, first = self.window, before.index + 1, before.stop
+        if self.counts_samples and before.counted[:1] == [window.start]:
+            total = before.counted[1] + self._span(before.end, end)
+        else:
+            total = self._span(window.start, end)
+        reach = count_at(f"source {self._source.name!r}: episodes", self._reach, total)
+        begin = self._begin(before.begin, end, reach)
         pieces = self._source.window_pieces(begin, end)
         stop = first + (len(pieces) and (window.samples or len(pieces)))
-        bounds = begin, max(begin, previous_end), end
-        return WindowDraw(self._source, self, index, *bounds, first, stop, self.is_last(index))
+        bounds = begin, max(begin, before.end), end, first, stop
+        counted = [window.start, total] if self.counts_samples else []
+        return WindowDraw(self._source, self, index, *bounds, self.is_last(index), counted=counted)
 
-    def _end_of(self, index: int, least: int, closed: Event | None) -> int | None:
+    def _begin(self, last_begin: int, end: int, reach: int) -> int:
+        """Return the latest episode from which a window comes to `reach`, or else `start`."""
+        start = self.window.start
+        if not self.counts_samples:
+            return max(start, end - reach)
+        # The episodes before the last window may be trimmed, so go back only if that is needed.
+        low, stride = max(last_begin, start), 1
+        while low > start and self._span(low, end) < reach:
+            low, stride = max(low - stride, start), 2 * stride
+        later = range(low + 1, end)
+        return low + bisect_left(later, True, key=lambda first: self._span(first, end) < reach)
+
+    def _end_of(self, index: int, goal: _Goal, closed: Event | None) -> int | None:
         """Return the episode at which a window ends, or None if the store finished before it."""
-        if self.window.journal is None:
-            return None if self._wait(index, least, closed) is None else least
+        if not self.window.latest:
+            if (count := self._wait(index, goal, closed)) is None:
+                return None
+            return bisect_left(range(count), goal.amount, key=partial(self._span, goal.since))
+        assert self.window.journal is not None
         journal = Journal(self.window.journal, self._source.name, self._source.dataset.fingerprint)
+        least = goal.since + (1 if self.counts_samples else goal.amount)
         while (end := journal.read(index, least)) is None:
-            if (newest := self._wait(index, least, closed)) is None:
+            if (newest := self._wait(index, goal, closed)) is None:
                 return None
             if closed is None:
                 raise NotReadyError  # only the trainer's own request may decide
             journal.propose(index, newest)
-        return None if self._wait(index, end, closed) is None else end
+        reached = _Goal(end - 1, 1) if self.counts_samples else _Goal(0, end)
+        return None if self._wait(index, reached, closed) is None else end
 
-    def _wait(self, index: int, needed: int, closed: Event | None) -> int | None:
-        """Return the number of episodes once it reaches `needed`, or None if it never will."""
+    def _wait(self, index: int, goal: _Goal, closed: Event | None) -> int | None:
+        """Return the number of episodes once they reach `goal`, or None if they never will."""
         source, timeout = self._source, self.window.timeout
         began, pause = time.monotonic(), 0.001
         while True:
-            finished = (
-                source.dataset.is_finished()
-            )  # asked first, so that the count after it is final
-            if (count := source.dataset.episode_count()) >= needed:
+            finished = source.dataset.is_finished()  # first, so that the count after it is final
+            count = source.dataset.episode_count()
+            if (found := self._span(goal.since, count)) >= goal.amount:
                 return count
             if finished:
                 return None
             if closed is None:
                 raise NotReadyError
-            need = f"window {index} of source {source.name!r} needs {needed:,} episodes"
+            need = f"window {index} of source {source.name!r} needs {self._describe(goal)}"
             now = time.monotonic()
             if timeout is not None and now - began >= timeout:
                 raise WaitTimeoutError(
-                    f"{need}, and there are {count:,} after waiting {timeout:g} s: check that the "
+                    f"{need}, and there are {found:,} after waiting {timeout:g} s: check that the "
                     "writers are running, raise `timeout`, or finish the store"
                 )
             if now - self._noticed_at >= _NOTICE_EVERY:
                 self._noticed_at = now
-                log.warning(f"stepfeed: waiting: {need}, and there are {count:,}")
+                log.warning(f"stepfeed: waiting: {need}, and there are {found:,}")
             if closed.wait(pause):
                 raise NotReadyError(f"the feed was closed while {need}")
             pause = min(1.5 * pause, _LONGEST_POLL)
 
+    def _describe(self, goal: _Goal) -> str:
+        since = f" from episode {goal.since:,} on" if goal.since else ""
+        return f"{goal.amount:,} {self.window.unit}{since}"
+
     def _too_few(self) -> DataError:
-        count = self._source.dataset.episode_count()
+        count, goal = self._source.dataset.episode_count(), self._first_goal
+        first = (
+            f"needs {self._describe(goal)}" if self.counts_samples else f"ends at {goal.amount:,}"
+        )
         return DataError(
             f"source {self._source.name!r} has {count:,} episodes and gets no "
-            f"more, but its first window ends at {self._first_end:,}: make that window smaller"
+            f"more, but its first window {first}: make that window smaller"
         )

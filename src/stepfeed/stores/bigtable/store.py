@@ -12,7 +12,6 @@ from stepfeed.errors import DataError, SettingError, StoreError
 from stepfeed.stores.bigtable import layout
 from stepfeed.stores.bigtable.address import Address
 from stepfeed.stores.bigtable.arrivals import Arrivals
-from stepfeed.stores.bigtable.examples import MINIGO_SCHEMA, decode_example
 from stepfeed.stores.bigtable.layout import ROWS_PER_GAME
 from stepfeed.stores.bigtable.ledger import Ledger
 from stepfeed.stores.bigtable.moves import Moves
@@ -20,6 +19,7 @@ from stepfeed.stores.bigtable.table import Table
 from stepfeed.stores.bigtable.writing import recorded_schema, write_games
 from stepfeed.stores.episode_columns import Schema, as_rows, list_episodes
 from stepfeed.stores.protocol import Constant
+from stepfeed.stores.tf_example import MINIGO_SCHEMA, decode_example
 
 
 class GameRows:

@@ -6,7 +6,6 @@ from typing import Any
 
 from stepfeed.errors import DataError, StoreError
 from stepfeed.stores.bigtable import layout
-from stepfeed.stores.bigtable.examples import MINIGO_SCHEMA, encode_examples
 from stepfeed.stores.bigtable.table import ColumnId, Table
 from stepfeed.stores.episode_columns import (
     TOKENS,
@@ -17,6 +16,7 @@ from stepfeed.stores.episode_columns import (
     schema_from_json,
     schema_of,
 )
+from stepfeed.stores.tf_example import MINIGO_SCHEMA, encode_examples
 
 _MOVES_AT_ONCE = 2048  # readers wait for a long write only while they see games arrive
 

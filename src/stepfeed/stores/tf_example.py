@@ -14,6 +14,7 @@ from stepfeed.stores.episode_columns import Columns, ColumnType, Schema, count_s
 
 # For a table that stepfeed did not begin. The shapes depend on the board, so these come flat.
 MINIGO_SCHEMA = {"x": ColumnType("uint8", None), "pi": ColumnType("float32", None)}
+LIST = ColumnType("list", None)  # in a schema: a feature that stays a list, even with one value
 
 
 def encode_examples(columns: Columns) -> list[bytes]:
@@ -35,22 +36,51 @@ def encode_examples(columns: Columns) -> list[bytes]:
 
 def decode_example(serialized: bytes, schema: Schema) -> dict[str, Any]:
     """Return the features of a tf.Example. Raises ValueError if it is none, or breaks `schema`."""
-    try:
-        features = _example_type().FromString(serialized).features.feature
-    except DecodeError as error:
-        raise ValueError("it is not a tf.Example") from error
+    features = _features(serialized)
     return {name: _decode_feature(features[name], schema.get(name)) for name in sorted(features)}
 
 
-def _decode_feature(feature: Any, kind: ColumnType | None) -> Any:
+def list_features(serialized: bytes) -> list[str]:
+    """Return the features that have not exactly one value. Raises ValueError if there is none."""
+    if not (features := _features(serialized)):
+        raise ValueError("it is not a tf.Example, or has no features")
+    return sorted(name for name in features if len(_values(features[name])[1]) != 1)
+
+
+def is_minigo_move(serialized: bytes) -> bool:
+    """Minigo's `x` is whole planes of a board, and its `pi` a float for each point and a pass."""
+    move = decode_example(serialized, {})
+    x, pi = move.get("x"), move.get("pi")
+    if not ("outcome" in move and isinstance(x, bytes) and isinstance(pi, bytes)):
+        return False
+    return len(pi) > 4 and len(pi) % 4 == 0 and len(x) % (len(pi) // 4 - 1) == 0
+
+
+def _features(serialized: bytes) -> Any:
+    try:
+        example = _example_type().FromString(serialized)
+    except DecodeError as error:
+        raise ValueError("it is not a tf.Example") from error
+    if example.feature_lists:
+        raise ValueError("it is a tf.SequenceExample, and only tf.Example is read")
+    return example.features.feature
+
+
+def _values(feature: Any) -> tuple[str, Any]:
     which = feature.WhichOneof("kind") or "bytes_list"
-    values = getattr(feature, which).value[:]
+    return which, getattr(feature, which).value
+
+
+def _decode_feature(feature: Any, kind: ColumnType | None) -> Any:
+    which, given = _values(feature)
+    values = given[:]
+    is_list = len(values) != 1 or kind is LIST
     if which != "bytes_list":
         numbers = np.array(values, np.float32 if which == "float_list" else np.int64)
         if kind and kind.shape == () and which == "int64_list":
             numbers = numbers.astype(kind.dtype)
-        return numbers[0] if len(numbers) == 1 else numbers
-    if len(values) != 1:
+        return numbers if is_list else numbers[0]
+    if is_list:
         return values
     if kind is None or kind.dtype == "bytes":
         return values[0]
@@ -84,6 +114,8 @@ def _example_type() -> Any:
     features.field.add(name="feature", number=1, label=many, type_name=entry.name)
     example = file.message_type.add(name="Example")
     example.field.add(name="features", number=1, label=one, type_name="Features")
+    # Only a SequenceExample has this, and would otherwise pass for an Example without it.
+    example.field.add(name="feature_lists", number=2, label=one, type=field.TYPE_BYTES)
 
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
