@@ -166,7 +166,9 @@ def test_files_behind_the_window_may_be_deleted_and_their_copies_go_too(games):
     assert len(list((games.parent / "cache").rglob("*.pack"))) == 3
     with pytest.raises(sf.StepfeedError, match=r"0.tfrecord.zz was deleted while the run still"):
         take(feed_of(games))
-    assert take(feed_of(games, start=4)) == whole(4)
+    anew = feed_of(games, journal=games.parent / "new")
+    anew.load_state_dict(step.state, reset=["games"])
+    assert take(anew) == whole(4)
 
 
 def test_a_file_that_was_added_to_is_not_stale(games):

@@ -103,12 +103,15 @@ def test_nothing_is_lost_or_repeated(tmp_path):
         written = {path.name: path.read_bytes() for path in (tmp_path / "games").iterdir()}
         finished = [g for g, path in planned.items() if written.get(path.name) == path.read_bytes()]
         assert 100 < len(finished) < len(written)  # so some were left half-written
-        deadline = time.monotonic() + 120
+        deadline, killed_at = time.monotonic() + 120, 0
         while True:
             steps = [json.loads(checkpoint.read_text())[1] for checkpoint in checkpoints]
             if min(map(len, steps)) >= 2 * len(finished) or time.monotonic() > deadline:
                 break
-            time.sleep(0.1)
+            if (done := min(map(len, steps))) > killed_at + 30:  # on a busy machine, most are left
+                killed_at = done
+                learners.stdin.write(b"%d\n" % dice.randrange(2))
+            time.sleep(0.05)
 
     together = [[*map(tuple, first + second)] for first, second in zip(*steps, strict=True)]
     assert all(one[0] == other[0] for one, other in together)  # the ranks are in the same game

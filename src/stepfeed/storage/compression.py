@@ -20,7 +20,10 @@ else:
     from backports import zstd
 
 _LONG_WINDOWS = {int(zstd.DecompressionParameter.window_log_max): 31}  # as `zstd --long=31` writes
-_CHECKED: dict[int, int] = {zstd.CompressionParameter.checksum_flag: 1}
+_FRAME_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.checksum_flag: 1,
+    zstd.CompressionParameter.compression_level: 6,  # on board planes, also quicker to read than 3
+}
 
 
 class CutShortError(DataError):
@@ -133,7 +136,7 @@ class _Inflater(io.RawIOBase):
 
 def compress_frame(content: bytes) -> bytes:
     """Return one zstd frame, with a checksum."""
-    return zstd.compress(content, options=_CHECKED)
+    return zstd.compress(content, options=_FRAME_OPTIONS)
 
 
 def decompress_frame(frame: bytes) -> bytes:

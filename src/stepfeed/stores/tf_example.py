@@ -15,6 +15,7 @@ from stepfeed.stores.episode_columns import Columns, ColumnType, Schema, count_s
 # For a table that stepfeed did not begin. The shapes depend on the board, so these come flat.
 MINIGO_SCHEMA = {"x": ColumnType("uint8", None), "pi": ColumnType("float32", None)}
 LIST = ColumnType("list", None)  # in a schema: a feature that stays a list, even with one value
+_NUMBERS: dict[str, Any] = {"float_list": np.float32, "int64_list": np.int64}
 
 
 def encode_examples(columns: Columns) -> list[bytes]:
@@ -72,21 +73,19 @@ def _values(feature: Any) -> tuple[str, Any]:
 
 
 def _decode_feature(feature: Any, kind: ColumnType | None) -> Any:
-    which, given = _values(feature)
-    values = given[:]
-    is_list = len(values) != 1 or kind is LIST
-    if which != "bytes_list":
-        numbers = np.array(values, np.float32 if which == "float_list" else np.int64)
-        if kind and kind.shape == () and which == "int64_list":
-            numbers = numbers.astype(kind.dtype)
-        return numbers if is_list else numbers[0]
-    if is_list:
-        return values
+    which, values = _values(feature)
+    number = _NUMBERS.get(which)
+    if len(values) != 1 or kind is LIST:
+        return values[:] if number is None else np.array(values[:], number)
+    value = values[0]
+    if number is not None:
+        is_narrowed = number is np.int64 and kind and kind.shape == ()
+        return number(value).astype(kind.dtype) if kind and is_narrowed else number(value)
     if kind is None or kind.dtype == "bytes":
-        return values[0]
+        return value
     if kind.dtype == "str":
-        return values[0].decode()
-    array = np.frombuffer(bytearray(values[0]), kind.dtype)
+        return value.decode()
+    array = np.frombuffer(bytearray(value), kind.dtype)
     return array if kind.shape is None else array.reshape(kind.shape)
 
 

@@ -18,13 +18,14 @@ from stepfeed.readers import npz, tfrecord
 from stepfeed.readers.blocks import where
 from stepfeed.readers.rows import Decoder, Layout, RowReader
 from stepfeed.storage import packs
-from stepfeed.storage.drafts import can_write, new_draft
+from stepfeed.storage.drafts import can_write, new_draft, remove_abandoned
 from stepfeed.storage.file import File
 from stepfeed.storage.locks import locked
 
 READERS: dict[str, RowReader] = {"npz": npz, "tfrecord": tfrecord}
 _BYTES_WORTH_PROCESSES = 2**24
 _FILES_A_JOB = 16
+_DRAFT_LIFETIME = 600.0  # seconds without a write, after which its writer is taken for dead
 
 
 class Copied(NamedTuple):
@@ -66,6 +67,7 @@ class Copies:
     def make_all(
         self, files: Sequence[File], settings: ReadSettings, digests: Sequence[str] = ()
     ) -> list[Copied]:
+        remove_abandoned(self.folder, _DRAFT_LIFETIME)
         pairs = list(zip(files, digests or [""] * len(files), strict=True))
         jobs = [pairs[at : at + _FILES_A_JOB] for at in range(0, len(pairs), _FILES_A_JOB)]
         size, executor = sum(file.size for file in files), settings.executor
@@ -107,14 +109,12 @@ class Copies:
         if full_digest(file, file.size) != digest:
             return False
         self._write(file, digest, rows)
-        packs.read_directory.cache_clear()  # another version of zstd gives other offsets
         return True
 
     def read(self, digest: str, rows: Sequence[int]) -> list[dict[str, Any]]:
         """Raises OSError or ValueError if the copy is missing or damaged."""
-        path = self.path(digest)
-        found = packs.read_pack(path, rows)
-        return list(map(_decoder(packs.read_directory(path).notes), found))
+        found = packs.read_pack(self.path(digest), rows)
+        return list(map(_decoder(found.notes), found.rows))
 
     def remove(self, digest: str) -> None:
         with suppress(OSError):
@@ -124,10 +124,10 @@ class Copies:
         return [self.make(*pair) for pair in pairs]
 
     def _notes(self, digest: str) -> dict[str, Any]:
-        return dict(json.loads(packs.read_directory(self.path(digest)).notes))
+        return dict(json.loads(packs.read_pack(self.path(digest), ()).notes))
 
     def _summary(self, digest: str) -> Copied:
-        rows, notes = packs.read_directory(self.path(digest)).rows, self._notes(digest)
+        rows, notes = packs.read_pack(self.path(digest), ()).total, self._notes(digest)
         has_tokens = bool(rows) and "input_ids" in self.read(digest, [0])[0]
         return Copied(digest, rows, notes["bad"], has_tokens)
 
@@ -146,7 +146,7 @@ class Copies:
         path, has_grown = Path(self.path(digest)), File.at(file.url).size > file.size
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with new_draft(path.parent) as draft:
+            with new_draft(self.folder) as draft:
                 with draft.open("xb") as output:
                     kept = islice(rows(), known_rows if has_grown else None)
                     packs.write_pack(output, kept, lambda: json.dumps(notes).encode())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ class Parts:
         holders = self.episodes.episodes_of(rows[order])
         positions, places = order.tolist(), (rows[order] - self.episodes.bounds[holders]).tolist()
         starts = np.flatnonzero(np.diff(holders, prepend=-1)).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
+        for start, stop in pairwise([*starts, len(rows)]):
             part = self.parts[holders[start]]
             yield part, positions[start:stop], [part.first + at for at in places[start:stop]]
 
@@ -74,6 +75,6 @@ class Parts:
                     ) from error
         raise StoreError(
             f"{printable_name(part.url)} was {'replaced' if is_file(part.url) else 'deleted'} "
-            "while the run still needs it: restore it, or move the window's `start` past it. "
-            "Delete only the files behind the window, and give each run a journal of its own"
+            "while the run still needs it: restore it. If it is lost, start the source again, with "
+            "a new journal if it has one, and load_state_dict(state, reset=[SOURCE])"
         )
