@@ -16,7 +16,7 @@ from google.cloud.bigtable import data
 
 import stepfeed as sf
 from stepfeed.stores.bigtable import Emulator, open_bigtable
-from stepfeed.stores.bigtable.examples import MINIGO_SCHEMA, decode_example
+from stepfeed.stores.tf_example import MINIGO_SCHEMA, decode_example
 
 URL = "bigtable://benchmark/local/games"
 BATCH = 512
