@@ -138,7 +138,13 @@ def test_a_touched_or_renamed_file_is_not_new_but_an_equal_game_is(games):
     assert take(feed_of(games)) == whole(0)
     assert_waits(feed)
     save(games / "c.tfrecord.zz", content(0, 3))
-    assert take(feed) == sorted(whole(0) * 2)
+    [step] = islice(feed, 1)
+    assert sorted(moves_in(step)) == sorted(whole(0) * 2)
+    assert step.windows["games"].stale_files() == []
+    for name in "de":
+        save(games / f"{name}.tfrecord.zz", content(0, 3))
+        [step] = islice(feed, 1)
+    assert games / "c.tfrecord.zz" in step.windows["games"].stale_files()
 
 
 def test_a_name_that_is_used_again_is_a_new_game(games, caplog):

@@ -103,13 +103,17 @@ class FollowedFolder:
     def stale_files(self, before: int, /) -> list[Path]:
         """Return the files that are still there, and hold nothing from episode `before` on."""
         with _looking:
-            needed = {part.digest for part in self._catch_up().parts.parts[before:]}
+            needed = self._catch_up().parts.parts[before:]
+            urls, digests = {part.url for part in needed}, {part.digest for part in needed}
             stale = []
             for name in self._known.keys() - self._freed:
-                if needed.isdisjoint(each.digest for each in self._known[name]):
+                url, arrivals = self._watcher.root + name, self._known[name]
+                # A renamed file's episode has its old name, so only the digest can tell.
+                renamed = (each.digest for each in arrivals if each.first == each.stop)
+                if url not in urls and digests.isdisjoint(renamed):
                     with suppress(StoreError):  # it is gone
-                        if self._known[name][-1].is_of(file := File.at(self._watcher.root + name)):
-                            stale.append(Path(file.url))
+                        if arrivals[-1].is_of(File.at(url)):
+                            stale.append(Path(url))
             return sorted(stale)
 
     def _sizes(self, rows: Ints) -> Ints:
