@@ -11,7 +11,7 @@ Here those are games with many random moves, which keep rare positions in view.
 import argparse
 import multiprocessing
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +74,25 @@ def publish(model, weights_file):
     return weights
 
 
+@contextmanager
+def actors(act, place, weights_file, count):
+    """Run some processes of `act` until the block ends."""
+    processes = multiprocessing.get_context("spawn")
+    stop = processes.Event()
+    started = [
+        processes.Process(target=act, args=(place, weights_file, stop, seed))
+        for seed in range(count)
+    ]
+    for actor in started:
+        actor.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for actor in started:
+            actor.join()
+
+
 def learn(stores, folder, steps, actor_count):
     import torch  # here, so that the actors start without it
 
@@ -104,15 +123,7 @@ def learn(stores, folder, steps, actor_count):
     weights_file = folder / "weights.npz"
     before = win_rate(publish(model, weights_file))
 
-    processes = multiprocessing.get_context("spawn")
-    stop = processes.Event()
-    actors = [
-        processes.Process(target=act, args=(stores, weights_file, stop, seed))
-        for seed in range(actor_count)
-    ]
-    for actor in actors:
-        actor.start()
-    try:
+    with actors(act, stores, weights_file, actor_count):
         for step in sf.Feed(recipe, workers=1):
             accumulate(model, step, squared_error, optimizer)
             optimizer.step()
@@ -125,10 +136,6 @@ def learn(stores, folder, steps, actor_count):
                     f"step {step.index:4}: games {window.start} to {window.stop}, "
                     f"{wild:.0%} wild moves, wins {win_rate(weights):.0%}"
                 )
-    finally:
-        stop.set()
-        for actor in actors:
-            actor.join()
     after = win_rate(publish(model, weights_file))
     print(f"wins against a random player: {before:.0%} before, {after:.0%} after")
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import google_crc32c
 import numpy as np
-from self_play import play, publish, win_rate
+from self_play import actors, play, publish, win_rate
 
 import stepfeed as sf
 
@@ -110,15 +110,7 @@ def learn(folder, steps, actor_count):
     optimizer = torch.optim.Adam(model.parameters())
     before, deleted = win_rate(publish(model, weights_file)), 0
 
-    processes = multiprocessing.get_context("spawn")
-    stop = processes.Event()
-    actors = [
-        processes.Process(target=act, args=(games, weights_file, stop, seed))
-        for seed in range(actor_count)
-    ]
-    for actor in actors:
-        actor.start()
-    try:
+    with actors(act, games, weights_file, actor_count):
         for step in sf.Feed(recipe, workers=1):
             loss = accumulate(model, step, squared_error, optimizer)
             optimizer.step()
@@ -129,10 +121,6 @@ def learn(folder, steps, actor_count):
                     path.unlink()
                     deleted += 1
                 print(f"step {step.index:4}: games {view.start} to {view.stop}, loss {loss:.3f}")
-    finally:
-        stop.set()
-        for actor in actors:
-            actor.join()
     after = win_rate(publish(model, weights_file))
     print(f"{deleted} old games deleted")
     print(f"wins against a random player: {before:.0%} before, {after:.0%} after")
