@@ -7,6 +7,10 @@ MAX_RECIPE_VALUES = 1_000_000  # that YAML aliases may expand it to
 MAX_RECIPE_DEPTH = 32
 MAX_FOLDER_DEPTH = 64
 
+MAX_WHERE_CHARACTERS = 100_000
+MAX_WHERE_TERMS = 1_000  # fields and values, besides those in lists
+MAX_WHERE_DEPTH = 32
+
 MAX_TEMPLATE_SOURCE = 1_000_000  # characters of a chat template
 # These three are for rendering one chat.
 MAX_TEMPLATE_OPERATIONS = 2_000_000  # loop turns and filtered items; a call counts as 5
@@ -15,6 +19,8 @@ MAX_TEMPLATE_TEXT = 256_000_000  # characters in all values together
 
 MAX_STEP_SAMPLES = 10_000_000  # that a step really holds, whatever its size is set to
 MAX_RANK_TOKENS = 2**30  # that a step really holds for each rank
+MAX_SKIPPED_STEPS = 1_000_000  # at one place in `skip_steps`
+MAX_HISTORY_BYTES = 2**19  # of the edits in a state; past it, the oldest are forgotten
 MAX_RANKS = 2**20
 MAX_WORKERS = 1024
 

@@ -15,11 +15,13 @@ from stepfeed._progress import progress_bar
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError
+from stepfeed.formats import datatrove
 from stepfeed.formats.fingerprints import sampled_digest
 from stepfeed.indexing.cache import cached_array
 from stepfeed.storage.compression import compression_of
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.file_list import FileList
 from stepfeed.stores.tokens import TokenShard, TokenStore
 
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
@@ -34,6 +36,7 @@ class _Array(NamedTuple):
     dtype: np.dtype[Any]
     length: int
     width: int | None = None  # of the rows of a table
+    ends: File | None = None  # datatrove's list of where each document ends
 
     def map(self) -> NDArray[Any]:
         return np.frombuffer(self.file.map(), self.dtype, self.length, self.begin)
@@ -51,21 +54,41 @@ class RawTokens(TokenStore):
 
 
 def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
-    """A sample is a row of a table, or else a document up to `eos`, or else a file."""
+    """A sample is a row of a table, a document by datatrove's index or up to `eos`, or a file."""
+    files = datatrove.token_files(files)
     arrays = [_array_in(file, settings) for file in files]
-    types = [array.dtype.str for array in arrays]
-    fingerprint = digest("raw tokens", list(map(sampled_digest, files)), types, settings.eos)
-    version = digest(fingerprint, [file.modified for file in files])
+    digests = list(map(sampled_digest, files))
+    indexes = [array.ends for array in arrays if array.ends is not None]
+    index_digests = [array.ends and sampled_digest(array.ends) for array in arrays]
+    name = partial(_fingerprint, [array.dtype.str for array in arrays], index_digests, settings.eos)
+    version = digest(fingerprint := name(digests), [file.modified for file in (*files, *indexes)])
     table = cached_array(settings.cache, version, partial(_offsets, arrays, settings))
     counts, table = table[-len(files) :], table[: -len(files)]
     store = RawTokens(arrays, np.split(table, np.cumsum(counts)[:-1]), fingerprint)
-    return replace(Dataset.of(store, settings.source), version=version)
+    file_list = FileList(files, digests.copy, store.file_of, len(store), name)
+    return replace(Dataset.of(store, settings.source), version=version, file_list=file_list)
+
+
+def _fingerprint(
+    types: list[str],
+    index_digests: list[str | None],
+    eos: int | None,
+    digests: Sequence[str],
+    rows: int = 0,
+) -> str:
+    """Name as many of the files as there are `digests`."""
+    tokens = digest("raw tokens", digests, types[: len(digests)], eos)
+    indexes = list(filter(None, index_digests[: len(digests)]))
+    return digest(tokens, indexes) if indexes else tokens
 
 
 def _array_in(file: File, settings: ReadSettings) -> _Array:
     start, source = file.read(0, 1 << 16), f"source {settings.source!r}: {file}"
     wanted = None if settings.dtype is None else np.dtype(settings.dtype).newbyteorder("<")
-    if start.startswith(b"\x93NUMPY"):
+    if (index := datatrove.index_of(file)) is not None:
+        dtype, length = datatrove.contents(file, index, source)
+        array = _Array(file, 0, dtype if length else wanted or dtype, length, ends=index)
+    elif start.startswith(b"\x93NUMPY"):
         array = _numpy_array(file, start, source)
     elif len(start) >= _LLM_C_HEADER and (
         kind := _LLM_C_TYPES.get(struct.unpack("<2i", start[:8]))
@@ -128,10 +151,13 @@ def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]
         for array in arrays:
             count, end = 1, 0
             yield np.zeros(1, np.int64)
-            for ends in _ends(array, eos, advance):
-                if len(ends):
-                    count, end, has_eos = count + len(ends), int(ends[-1]), True
-                    yield ends
+            found = filter(len, _ends(array, eos, advance))
+            if array.ends is not None:  # the index decides, and `eos` is only checked
+                has_eos = has_eos or any(map(len, found))
+                found = filter(len, datatrove.document_ends(array.ends))
+            for ends in found:
+                count, end, has_eos = count + len(ends), int(ends[-1]), has_eos or not array.ends
+                yield ends
             if end < array.length:
                 yield np.array([array.length])
             counts.append(count + (end < array.length))

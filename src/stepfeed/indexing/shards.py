@@ -19,6 +19,7 @@ from stepfeed.storage.mapping import map_file
 from stepfeed.storage.mapping_pool import MappingCache
 from stepfeed.stores.protocol import Column, Constant, LazyColumn
 from stepfeed.stores.tokens import TokenShard, TokenStore
+from stepfeed.tokenization.parts import FIRST_SIZE, TRAINED
 
 FILE_NUMBER = "stepfeed:file"  # the column of each row's place among its source's files
 
@@ -73,16 +74,26 @@ class RecordShards:
 
     def column(self, name: str, /) -> Column | None:
         if name == FILE_NUMBER:
-            return LazyColumn(self._file_numbers)
-        return self.numbers(names.NUMBER_PREFIX + name) if name in self._index.numbers else None
+            return LazyColumn(lambda rows: self.places(rows)[0])
+        is_held = name in (*self._index.numbers, FIRST_SIZE, TRAINED)
+        return self.numbers(names.NUMBER_PREFIX + name) if is_held else None
+
+    def places(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Return the number of each row's file, and its place there."""
+        files, places = (self.numbers(n)[rows].astype(np.int64) for n in (names.FILE, names.PLACE))
+        shards, each = np.unique(self._find(rows)[0], return_inverse=True)
+        first_files = np.array([self._index.shards[n].first_file for n in shards], np.int64)
+        return first_files[each] + files, places
 
     def origin(self, row: int, /) -> str:
-        rows = np.array([row])
-        file, unit, place = (
-            int(_Numbers(self, name)[rows][0]) for name in (names.FILE, names.UNIT, names.PLACE)
-        )
-        name = self._index.files[self._index.shards[self._find(rows)[0][0]].first_file + file]
+        rows, name = np.array([row]), self._index.files[self.file_of(row)]
+        unit, place = (int(_Numbers(self, each)[rows][0]) for each in (names.UNIT, names.PLACE))
         return f"{name}, {names.UNITS[unit]} {place}" if unit else str(name)
+
+    def file_of(self, row: int) -> int:
+        rows = np.array([row])
+        first_file = self._index.shards[int(self._find(rows)[0][0])].first_file
+        return first_file + int(_Numbers(self, names.FILE)[rows][0])
 
     def losses(self) -> dict[str, int]:
         return {name: count for name, count in self._index.losses.items() if count}
@@ -93,10 +104,6 @@ class RecordShards:
             raise DataError(f"there is no row {outside[0]} among {len(self):,} rows")
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         return shards, rows - self._starts[shards]
-
-    def _file_numbers(self, rows: Ints) -> NDArray[Any]:
-        firsts = np.array([shard.first_file for shard in self._index.shards])
-        return np.asarray(firsts[self._find(rows)[0]] + self.numbers(names.FILE)[rows])
 
     def _places(self, rows: Ints) -> Iterator[tuple[int, int]]:
         return zip(*(numbers.tolist() for numbers in self._find(rows)), strict=True)
@@ -159,6 +166,9 @@ class TokenShards(TokenStore):
 
     def origin(self, row: int, /) -> str:
         return self.records.origin(row)
+
+    def file_of(self, row: int) -> int:
+        return self.records.file_of(row)
 
     def losses(self) -> dict[str, int]:
         return self.records.losses()

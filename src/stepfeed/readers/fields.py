@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepfeed._forms import ANSWERS
 from stepfeed._settings import LATER_FIELDS, ReadSettings
 from stepfeed.collate.tokens import LABEL_FIELDS
 from stepfeed.errors import BadRecordError
@@ -73,6 +74,8 @@ def columns_for(names: Iterable[str], columns: Sequence[str]) -> list[str]:
 
 def needed_columns(columns: Sequence[str], settings: ReadSettings) -> list[str]:
     """Return the columns that are worth reading: all, if an error will have to list them."""
+    if settings.only_field is not None:
+        return columns_for([settings.only_field], columns) or list(columns)
     wanted = [name for names in settings.wanted_fields for name in names]
     others = [*settings.columns, *(settings.keep or ())]
     lacks_one = not all(columns_for([name], columns) for name in others)
@@ -80,6 +83,8 @@ def needed_columns(columns: Sequence[str], settings: ReadSettings) -> list[str]:
         return list(columns)
     if settings.field != "text" or columns_for(["messages", "prompt"], columns):
         others += CHAT_FIELDS
+    if settings.field == "text":  # for the notice that they are not used
+        others += ANSWERS
     return columns_for([*wanted, *LIST_FIELDS, *others], columns)
 
 

@@ -25,6 +25,7 @@ class Pass(NamedTuple):
     scale: float | None  # the weight of every sample, if one will do
     last: bool
     sources: Ints | None = None  # each sample's, as a place in `Work.sources`
+    sequence_sizes: Ints | None = None  # if each sample has two
 
 
 class Work(NamedTuple):
@@ -61,7 +62,10 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         "recipe, data or layout": zlib.crc32(step._identity.encode()),
         "place in the data": zlib.crc32(step.samples.table.tobytes()),
     }
-    advice = "give every rank the same recipe, data and Layout, and load the same state on each"
+    advice = (
+        "give every rank the same recipe, data and Layout, and load the same state on each. "
+        "Call set_weights on all of them, with the same weights after the same step"
+    )
     _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
     passes = (
         Pass(
@@ -72,6 +76,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
             one.scale,
             one.last,
             one.samples.sources,
+            one._sequence_sizes,
         )
         for one in step.batches
     )

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from stepfeed._samples import Samples
+from stepfeed._samples import ROW, START, STOP, Samples
 from stepfeed._types import Ints
 from stepfeed.errors import StepfeedError
 from stepfeed.sources.pieces import Pieces, Survey
@@ -49,6 +49,10 @@ class Sampler(ABC):
     @abstractmethod
     def restore(self, record: dict[str, Any]) -> Self:
         """Return the sampler that saved a source's record. Called on the source's first sampler."""
+
+    def marks(self) -> dict[str, Any]:
+        """Return more keys for its source's record in a state, which only some states have."""
+        return {}
 
     def after_correction(self, record: dict[str, Any], position: int) -> tuple[Self, int]:
         """Return the sampler and position of a record whose source now reads otherwise."""
@@ -93,8 +97,10 @@ class Sampler(ABC):
         return len(self.pieces.rows)
 
     def table(self, number: int, position: int, count: int) -> Ints:
-        """Return up to `count` samples from `position` on, as a table of source `number`."""
+        """Return what up to `count` positions give, as a table of source `number`."""
         table = np.full((min(count, self.stop - position), 5), number, np.int64)
         if len(table):
             self.write(position, table)
+        if (exclusion := self.source.exclusion) is not None:
+            return table[~exclusion.hits(table[:, ROW], table[:, START], table[:, STOP])]
         return table

@@ -5,7 +5,7 @@ from typing import Any
 
 from stepfeed.tokenization.chats.answers import Answer
 from stepfeed.tokenization.chats.first_release import as_released
-from stepfeed.tokenization.chats.messages import Chat, column, plain
+from stepfeed.tokenization.chats.messages import Chat, column
 from stepfeed.tokenization.chats.tracing import Trace
 from stepfeed.tokenization.tokenizer import Tokenizer
 
@@ -23,35 +23,28 @@ class Changes:
 
     def compare_bad(self, values: list[Any], record: Any) -> None:
         if not self.found:
-            self.found = self._released(values, record, []) is not None
+            tools = column(record, "tools")
+            self.found = as_released(self._tokenizer, values, tools, []) is not None
 
     def compare(
         self, values: list[Any], record: Any, chat: Chat, trace: Trace, answers: list[Answer]
     ) -> None:
         if self.found:
             return
-        values = plain(values)
         roles = [None, *(message["role"] for message in chat.messages), None]
         last_question = max(n for n, role in enumerate(roles) if role == "user" or not n)
         turns = {
             (*roles[n : n + 3], n >= last_question, chat.trained[n], *_traits(chat.messages[n])): n
             for n, _ in answers
         }
-        given = _form([values, _tools(record), column(record, "system")])
+        given = _form([values, tools := column(record, "tools"), column(record, "system")])
         form = given, repr(chat.arguments), frozenset(turns), frozenset(chat.dropped)
         if form in self._seen:
             return
         self._seen.add(form)
         chosen = sorted(turns.values())
         spans = [s for n, s in answers if chat.trained[n] and (trace.generated or n in chosen)]
-        self.found = self._released(values, record, chosen) != (trace.text, spans)
-
-    def _released(self, values: list[Any], record: Any, turns: list[int]) -> Any:
-        return as_released(self._tokenizer, plain(values), _tools(record), turns)
-
-
-def _tools(record: Any) -> Any:
-    return column(record, "tools")
+        self.found = as_released(self._tokenizer, values, tools, chosen) != (trace.text, spans)
 
 
 def _traits(message: dict[str, Any]) -> tuple[bool, ...]:
@@ -61,10 +54,12 @@ def _traits(message: dict[str, Any]) -> tuple[bool, ...]:
 
 def _form(value: Any, key: str = "") -> Hashable:
     """Return the keys, types and roles in a value, without its texts or their number."""
+    if type(value) is str:
+        return value if key in ("role", "from") else bool(value)
     if isinstance(value, dict) and key not in ("arguments", "properties"):
-        return tuple((name, _form(each, name)) for name, each in value.items())
+        return (*value, *map(_form, value.values(), value))
     if isinstance(value, dict):
         return None in value.values()
     if isinstance(value, list):
         return frozenset(map(_form, value))
-    return value if key in ("role", "from") else (type(value).__name__, bool(value))
+    return type(value).__name__, bool(value)
