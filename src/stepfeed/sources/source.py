@@ -324,6 +324,8 @@ def _read_settings(
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
         filter_fields=tuple(leaf.value for leaf in in_where if leaf.op == "field"),
         keep_text=callable(by),
+        episode=spec.episode,
+        journal=spec.window.journal if spec.window else None,
         verify=verify,
         executor=executor,
         **{key: getattr(spec, key) for key in _READ_AS_GIVEN},
