@@ -59,7 +59,7 @@ def _looks_like_path(name: str) -> bool:
 def _names_data(name: str) -> bool:
     if not re.search(r"\w", name):  # such as "." or "*", in a list of signs
         return False
-    name = next(_expand_ranges(name))
+    name = next(expand_ranges(name))
     if exists(name) or exists(f"{name}.idx"):
         return True
     with suppress(StepfeedError, ValueError, re.error):
@@ -72,8 +72,8 @@ def find_files(
 ) -> tuple[list[File], set[Correction]]:
     """Return the files of each pattern in turn. Every pattern must match, and no file twice."""
     finder = _Finder(settings)
-    names = [name for each in patterns for p in _expand_ranges(each) for name in finder.matches(p)]
-    _refuse_repeats(names, settings.source)
+    names = [name for each in patterns for p in expand_ranges(each) for name in finder.matches(p)]
+    refuse_repeats(names, settings.source)
     return list(map(File.at, names)), finder.corrections
 
 
@@ -138,7 +138,7 @@ class _Finder:
         return names
 
 
-def _refuse_repeats(names: Sequence[str], source: str) -> None:
+def refuse_repeats(names: Sequence[str], source: str) -> None:
     """A file may be reached twice by two spellings, or through a link to its folder."""
     real = {each: os.path.realpath(each) for each in {name.rpartition(os.sep)[0] for name in names}}
     if len(set(real.values())) == len(real) and len(set(names)) == len(names):
@@ -154,10 +154,10 @@ def _refuse_repeats(names: Sequence[str], source: str) -> None:
         seen.add(place)
 
 
-def _expand_ranges(pattern: str) -> Iterator[str]:
+def expand_ranges(pattern: str) -> Iterator[str]:
     """Expand `{08..10}` as a shell does.
 
-    >>> list(_expand_ranges("part-{08..10}.tar"))
+    >>> list(expand_ranges("part-{08..10}.tar"))
     ['part-08.tar', 'part-09.tar', 'part-10.tar']
     """
     if not (found := _RANGE.search(pattern)) or exists(pattern):
@@ -166,7 +166,7 @@ def _expand_ranges(pattern: str) -> Iterator[str]:
     first, last = sorted(found.groups(), key=int)
     for number in range(int(first), int(last) + 1):
         digits = str(number).zfill(len(first))
-        yield from _expand_ranges(pattern[: found.start()] + digits + pattern[found.end() :])
+        yield from expand_ranges(pattern[: found.start()] + digits + pattern[found.end() :])
 
 
 def _why_nothing(path: Path) -> str:

@@ -1,6 +1,5 @@
 """Files that are one flat array of tokens, read in place: `.bin`, `.npy` and the like."""
 
-import io
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from stepfeed.errors import DataError, SettingError
 from stepfeed.formats import datatrove
 from stepfeed.formats.fingerprints import sampled_digest
 from stepfeed.indexing.cache import cached_array
+from stepfeed.readers.npy import parse_header
 from stepfeed.storage.compression import compression_of
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
@@ -113,20 +113,14 @@ def _check_type(tokens: NDArray[Any], source: str) -> None:
 
 
 def _numpy_array(file: File, start: bytes, source: str) -> _Array:
-    npy: Any = np.lib.format
-    try:
-        version = npy.read_magic(stream := io.BytesIO(start))
-        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(stream)
-    except (ValueError, SyntaxError, TypeError) as error:
-        raise DataError(f"{source} has a damaged header ({error!s:.80}): save it again") from None
+    shape, is_fortran, dtype, begin = parse_header(start, source)
     if dtype.kind not in "iu" or not dtype.isnative or is_fortran or len(shape) not in (1, 2):
         raise DataError(
             f"{source} holds {dtype.str} of shape {shape}, and not tokens: if its rows are the "
             "samples, give np.load(path, mmap_mode='r') as the data"
         )
     width = shape[1] if len(shape) == 2 else None
-    return _Array(file, stream.tell(), dtype, int(np.prod(shape)), width)
+    return _Array(file, begin, dtype, int(np.prod(shape)), width)
 
 
 def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]:
