@@ -43,6 +43,7 @@ class ReadSettings:
     split: str | None = None
     dtype: str | None = None
     eos: int | None = None
+    type_map: tuple[str, ...] | None = None  # the recipe's
     document: Literal["file", "line", "paragraph"] = "file"
     bad_records: Literal["error", "skip"] = "error"
     columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for

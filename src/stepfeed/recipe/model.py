@@ -220,6 +220,9 @@ class Recipe(Settings):
     chat_template: Path | None = Field(
         default=None, description="A Jinja file, in place of the tokenizer's chat template."
     )
+    type_map: values.Names | None = Field(
+        default=None, description="The types of atoms, in order, for DeePMD-kit's systems."
+    )
     blend: Blend = Field(default_factory=Blend, description="How the weights are honoured.")
     lr: values.ScheduledAmount | None = Field(default=None, description="The learning rate.")
     loss_per: Literal["token", "sample"] = Field(

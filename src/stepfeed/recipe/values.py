@@ -155,6 +155,17 @@ def _rows(value: Any) -> Any:
     return tuple(np.unique(rows).tolist())
 
 
+def _names(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"must be a list of names, such as [O, H], not {reprlib.repr(value)}")
+    for name in value:
+        if not isinstance(name, str):
+            raise ValueError(f"has {reprlib.repr(name)}, which is not a name: put it in quotes")
+        if value.count(name) > 1:
+            raise ValueError(f"has {name!r} twice: name it once")
+    return tuple(value)
+
+
 def _token_type(value: Any) -> Any:
     with suppress(TypeError):
         if (name := value if isinstance(value, str) else np.dtype(value).name) in _TOKEN_TYPES:
@@ -234,6 +245,7 @@ Rows = Annotated[
 ]
 Oversize = Literal["error", "split", "truncate", "skip", "concat"]
 Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[str, ...], *checked(_names, {"type": "array", "items": TEXT})]
 TokenType = Annotated[str, *checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
 Measure = Annotated[str | Callable[[Any], float], *checked(_name_or_function, TEXT)]
 Sizes = Annotated[Any, *checked(_sizes, TEXT, {"type": "array", "items": {"type": "integer"}})]

@@ -113,6 +113,11 @@ class Contents:
             self._check_counted(sample, row)
         if stop - start == size:
             return sample
+        if self._dataset.type_map is not None:
+            raise DataError(
+                f"{self._dataset.describe(row)} is a frame of {size:,} atoms, and a part of one "
+                "has no labels: set oversize to skip, or raise max_length"
+            )
         if (piece := cut(sample, size, start, stop, fields.per_sample if fields else ())) is None:
             raise DataError(
                 f"{self._dataset.describe(row)} cannot be cut to max_length, since no list or "

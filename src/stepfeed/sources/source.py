@@ -32,6 +32,7 @@ from stepfeed.sources.surveys import (
     pieces_of,
 )
 from stepfeed.sources.trained import Trained, count_trained, few_targets
+from stepfeed.sources.type_maps import check_type_maps
 from stepfeed.sources.views import VIEWS
 from stepfeed.stores.protocol import Column
 from stepfeed.tokenization.warnings import CAUSES
@@ -281,7 +282,9 @@ def open_sources(
         raise SettingError(
             f"recipe must be a Recipe, not a {type(recipe).__name__}: use Recipe.load for a file"
         )
-    return [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
+    sources = [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
+    check_type_maps(source.dataset for source in sources)
+    return sources
 
 
 def has_held_out(recipe: Recipe, name: str) -> bool:
@@ -312,6 +315,7 @@ def _read_settings(
         cache=(recipe.cache or default_cache()).expanduser().absolute(),
         tokenizer=recipe.tokenizer,
         chat_template=recipe.chat_template,
+        type_map=recipe.type_map,
         is_field_given="field" in spec.model_fields_set,
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),

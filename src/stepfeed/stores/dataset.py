@@ -46,6 +46,7 @@ class Dataset:
     head: Sequence[Any] | None = None  # the first samples
     fields: TokenFields | None = None
     closing: tuple[int, ...] = ()  # the tokens with which the tokenizer ended every row
+    type_map: tuple[str, ...] | None = None  # if they are frames of atoms; empty if unnamed
 
     # A fingerprint may rest on a part of the data only.
     is_cacheable: bool = True  # whether it and `version` stand for all of the data
