@@ -9,6 +9,7 @@ from stepfeed._samples import Samples
 from stepfeed._types import IGNORED
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.arrays import TokenArrays
+from stepfeed.collate.frames import Frame, collate_frames
 from stepfeed.collate.stack import stack_field, stack_samples
 from stepfeed.collate.tokens import MASKS, TokenRow, length_of
 from stepfeed.collate.twofold import PAIR_COUNT, TwoRows, of_sequences, translation_arrays
@@ -20,6 +21,8 @@ def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -
     if isinstance(samples[0], TwoRows):  # the feed lets no other samples join them
         return _collate_twofold(samples, names, micro)
     are_tokens = [isinstance(sample, TokenRow) for sample in samples]
+    if any(isinstance(sample, Frame) for sample in samples):
+        return collate_frames(samples, names, micro)
     if not any(are_tokens):
         return stack_samples(samples)
     if not all(are_tokens):
