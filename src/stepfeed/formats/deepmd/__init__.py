@@ -1,0 +1,1 @@
+"""DeePMD-kit's systems, read in place. Each frame is a sample."""
