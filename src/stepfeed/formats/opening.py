@@ -33,6 +33,9 @@ def open_data(data: Any, settings: ReadSettings) -> Dataset:
                     "give it a source of its own"
                 )
             return _opened(format, Path(folder), settings)
+    for format in FORMATS if settings.format is None else ():
+        if found := format.find(paths, settings):
+            return _opened(format, found, settings)
     files, corrections = find_files(paths, settings)
     if (format := _format_of_files(files, FORMATS, settings)).opener:
         return _opened(format, files, settings, "split").corrected(*corrections)

@@ -25,6 +25,7 @@ class Format:
 
     holds: Callable[[Any], bool] | None = None  # for a URL or a Python object
     markers: tuple[tuple[str, ...], ...] = ()  # for a folder that has all the files of one set
+    finder: str = ""  # (paths, settings) -> what the opener gets, for folders at any depth
     magic: bytes = b""  # for a file whose first bytes match
     suffixes: tuple[str, ...] = ()  # or else by its name,
     confirm: Callable[[Sequence[File]], bool] | None = None  # if this agrees
@@ -32,6 +33,9 @@ class Format:
 
     def function(self) -> Any:
         return resolve_name(f"stepfeed.{self.opener or self.reader}")
+
+    def find(self, paths: Sequence[str], settings: Any) -> Any:
+        return self.finder and resolve_name(f"stepfeed.{self.finder}")(paths, settings)
 
     def has_magic(self, start: bytes) -> bool:
         return bool(self.magic and re.match(self.magic, start, re.DOTALL))
@@ -61,6 +65,12 @@ FORMATS = (
         "formats.hugging_face.dataset:open_dataset",
         holds=_is_hugging_face,
         markers=(("state.json", "dataset_info.json"), ("dataset_dict.json",)),
+        keys=("split",),
+    ),
+    Format(
+        "deepmd",
+        "formats.deepmd.store:open_systems",
+        finder="formats.deepmd.finding:find_systems",
         keys=("split",),
     ),
     Format(
