@@ -203,6 +203,8 @@ def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
 def has_one_a_sample(items: Any, one: Pass) -> bool:
     """Say whether there is an item for each sample, and at most one for each row of padding."""
     data, samples = one.data, len(one.weights)
+    if isinstance(data, Mapping) and "natoms" in data and len(items) > samples:
+        return len(items) == len(data["natoms"])
     if len(items) <= samples or not isinstance(data, Mapping) or "input_ids" not in data:
         return len(items) == samples
     room = len(data["input_ids"]) if (edges := sample_edges(data)) is None else len(edges) - 1
