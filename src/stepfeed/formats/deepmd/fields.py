@@ -17,6 +17,7 @@ from stepfeed.formats.deepmd.arrays import Array
 
 Per = Literal["frame", "atom", "pair"]
 
+MIXED = "real_atom_types"
 # DeePMD-kit's own arrays. A shape of None is a vector, as long as the data makes it.
 _KNOWN: dict[str, tuple[Per, tuple[int, ...] | None]] = {
     **dict.fromkeys(("coord", "force", "force_mag", "spin", "efield"), ("atom", (3,))),
@@ -25,13 +26,14 @@ _KNOWN: dict[str, tuple[Per, tuple[int, ...] | None]] = {
     **dict.fromkeys(("fparam", "charge_spin", "dos"), ("frame", None)),
     **dict.fromkeys(("energy", "numb_copy"), ("frame", ())),
     **dict.fromkeys(("box", "virial"), ("frame", (3, 3))),
-    "real_atom_types": ("atom", ()),
+    MIXED: ("atom", ()),
     "dipole": ("frame", (3,)),
     "polarizability": ("frame", (9,)),
     "atom_dipole": ("atom", (3,)),
     "atom_polarizability": ("atom", (9,)),
     "hessian": ("pair", ()),
 }
+ALWAYS_KEPT = ("coord", "box", "energy", "force", MIXED)
 _OF_SOME_TYPES = ("atom_dipole", "atom_polarizability")  # those that `sel_type` chose
 _DECLARED: dict[str | None, Per] = {"token": "atom", "sample": "frame"}
 _MOST_TYPES_TRIED = 12
@@ -97,7 +99,7 @@ def decide(arrays: Mapping[str, Sequence[Stored]], settings: ReadSettings) -> di
     """Return what each field is, given its array in every set that has it."""
     pers = {name: _per(name, each, settings) for name, each in arrays.items()}
     for name in (name for name, per in pers.items() if per is None):
-        others = (other for other in arrays if other not in (name, "coord", "real_atom_types"))
+        others = (other for other in arrays if other not in (name, *ALWAYS_KEPT))
         kinds = "".join(f", {n}: {'sample' if pers[n] != 'atom' else 'token'}" for n in others)
         logging.getLogger("stepfeed").warning(
             f"stepfeed: source {settings.source!r}: {name!r} is taken to be per frame, but may be "

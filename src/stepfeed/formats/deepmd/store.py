@@ -14,7 +14,7 @@ from stepfeed._types import Ints
 from stepfeed.collate.frames import NO_ATOM, Frame, FrameField
 from stepfeed.errors import DataError, SettingError, suggest
 from stepfeed.formats.deepmd.arrays import Array, open_arrays
-from stepfeed.formats.deepmd.fields import Stored, decide, stored, usual_name
+from stepfeed.formats.deepmd.fields import ALWAYS_KEPT, MIXED, Stored, decide, stored, usual_name
 from stepfeed.formats.deepmd.finding import SystemPaths
 from stepfeed.formats.deepmd.types import SystemTypes, unify
 from stepfeed.indexing.cache import cached_array
@@ -23,8 +23,6 @@ from stepfeed.storage.file import File, printable_name
 from stepfeed.storage.listing import is_file
 from stepfeed.stores.dataset import Dataset
 
-_MIXED = "real_atom_types"
-_ALWAYS_KEPT = ("coord", "box", "energy", "force", _MIXED)
 _MADE_HERE = ("atype", "nopbc", "natoms", "frame")
 _TYPES_A_READ = 1 << 20
 
@@ -41,22 +39,20 @@ class _Set(NamedTuple):
         return self.arrays["coord"]
 
     def types(self, frames: Sequence[int]) -> Ints:
-        if (mixed := self.arrays.get(_MIXED)) is None:
+        if (mixed := self.arrays.get(MIXED)) is None:
             return np.tile(self.coord.types, (len(frames), 1))
         return self.system.renumbered(mixed.array.rows(frames, mixed.width), mixed.array.file.url)
 
     def sizes(self) -> Iterator[Ints]:
         frames, step = range(self.coord.frames), _TYPES_A_READ // len(self.coord.types) + 1
-        if _MIXED not in self.arrays:
+        if MIXED not in self.arrays:
             yield np.full(len(frames), np.count_nonzero(self.coord.types != NO_ATOM), np.int64)
             return
         for first in frames[::step]:
             yield (self.types(frames[first : first + step]) != NO_ATOM).sum(axis=1, dtype=np.int64)
 
     def read(self, frames: Sequence[int], fields: Mapping[str, FrameField]) -> Iterator[Frame]:
-        columns = {
-            n: each.read(frames, fields[n]) for n, each in self.arrays.items() if n != _MIXED
-        }
+        columns = {n: each.read(frames, fields[n]) for n, each in self.arrays.items() if n != MIXED}
         columns |= {
             "atype": self.types(frames),
             "nopbc": np.full(len(frames), "box" not in columns),
@@ -132,10 +128,10 @@ def _files_to_read(
 ) -> list[list[dict[str, File]]]:
     """Return each set's files by their fields' names. Without periodicity a box means nothing."""
     found = {name for system in systems for paths in system.sets for name in paths}
-    for name in set(settings.keep or ()).difference(found, _ALWAYS_KEPT):
+    for name in set(settings.keep or ()).difference(found, ALWAYS_KEPT):
         advice = suggest(name, sorted(found))
         raise SettingError(f"source {settings.source!r} cannot keep {name!r}: {advice}")
-    kept = set(map(usual_name, found if settings.keep is None else (*_ALWAYS_KEPT, *settings.keep)))
+    kept = set(map(usual_name, found if settings.keep is None else (*ALWAYS_KEPT, *settings.keep)))
     # One spelling for the source, if its systems have both.
     fields = {name: usual_name(name) if usual_name(name) in found else name for name in found}
     files = []
@@ -173,7 +169,7 @@ def _open_set(
             f"{coord.file} has {coord.size:,} numbers, which are not whole frames of the "
             f"{len(types):,} atoms in its type.raw: correct one of the two"
         )
-    if _MIXED in arrays and system.numbers is None:
+    if MIXED in arrays and system.numbers is None:
         raise DataError(
             f"the mixed system {printable_name(system.folder)} has no type_map.raw: add it, or "
             "set the recipe's `type_map`"
@@ -184,7 +180,7 @@ def _open_set(
             "leave it out by naming the other arrays in `keep`"
         )
     # Only the system's own names count, so a name may be added to the recipe's map mid-run.
-    numbers = system.numbers if _MIXED in arrays and system.names else None
+    numbers = system.numbers if MIXED in arrays and system.names else None
     contents = {usual_name(name): digests[array.file] for name, array in arrays.items()}
     name = digest(
         types.tolist(), system.names, None if numbers is None else numbers.tolist(), contents
@@ -198,7 +194,7 @@ def _fields(sets: Sequence[_Set], settings: ReadSettings) -> dict[str, FrameFiel
         for name, array in each.arrays.items():
             arrays[name].append(array)
     fields = decide(dict(sorted(arrays.items())), settings)
-    fields.pop(_MIXED, None)
+    fields.pop(MIXED, None)
     if "numb_copy" in fields:
         logging.getLogger("stepfeed").warning(
             f"stepfeed: source {settings.source!r}: `numb_copy` repeats no frame here: multiply "
