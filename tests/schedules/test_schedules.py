@@ -29,6 +29,16 @@ def test_an_explicit_decay_rate_does_not_depend_on_the_runs_length():
     assert short[-1] == 1e-6
 
 
+@pytest.mark.parametrize("kind", ["exp", "cosine", "wsd"])
+def test_the_final_rate_defaults_to_deepmd_kits(kind):
+    lr = schedules.from_dict({"type": kind, "start_lr": 1e-3}, steps=10_000)
+    assert lr(10_000) == pytest.approx(5e-8, rel=1e-12, abs=0)
+
+
+def test_a_decay_rate_with_no_stop_lr_has_no_floor():
+    assert schedules.exp(1.0, decay_steps=1, decay_rate=0.5)(40) == 2.0**-40
+
+
 def test_a_prefactor_follows_the_rate():
     lr = schedules.exp(1e-3, 1e-8, decay_steps=10, decay_rate=0.5)
     assert schedules.prefactor(lr, start=1000, limit=1)([0, 10]).tolist() == [1000, 500.5]
@@ -56,7 +66,6 @@ def test_points_may_come_from_json():
         (EXP | {"decay_step": 5}, "did you mean 'decay_steps'"),
         (EXP | {"stop_lr_ratio": 0.1}, "not both"),
         (EXP | {"stop_lr": 1}, "above start_lr"),
-        (EXP | {"stop_lr": None}, "stop_lr: is missing"),
         (EXP | {"start_lr": None}, "start_lr: is missing"),
         (EXP | {"start_lr": 0}, "above 0"),
         (EXP | {"start_lr": "1e-3"}, "must be a number"),

@@ -19,6 +19,8 @@ from stepfeed.schedules._schedule import (
     whole,
 )
 
+DEFAULT_STOP_LR = 5e-8
+
 
 class Warmup(TypedDict, total=False):
     """A linear rise from `warmup_start_factor * start_lr`, over some steps or a part of the run."""
@@ -178,7 +180,7 @@ class _Rate:
 
     def stop(self, stop_lr: float | None, ratio: float | None) -> float:
         if stop_lr is None and ratio is None:
-            raise KeyedError(("stop_lr",), "is missing: give stop_lr or stop_lr_ratio")
+            stop_lr = DEFAULT_STOP_LR
         if stop_lr is None:
             return self.start * number("stop_lr_ratio", ratio, 0, 1)
         if ratio is not None:
