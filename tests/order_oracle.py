@@ -123,6 +123,7 @@ class Leaf:
         self.recipe, self.name, self.spec = recipe, name, spec
         self.stream = (windows_of if spec.window else epochs_of)(recipe, name, spec)
         self.ahead = []
+        self.sized = spec if spec.tokens_per_step or spec.samples_per_step else recipe
 
     def peek(self, most=1):
         self.ahead += islice(self.stream, max(most - len(self.ahead), 0))
@@ -210,10 +211,15 @@ class Oracle:
 
     def step(self):
         step, per_step = [], self.recipe.blend.per == "step"
-        while self.root.reweigh(self.weight_of) and not self.is_full(step):
+        while self.root.reweigh(self.weight_of) and not self.is_full(step, self.recipe):
             way, before = self.root.choose(self.pick), len(step)
             goes_on = self.take(way[-1], step)
-            while per_step and goes_on and way[-1].has_data() and not self.is_full(step):
+            while (
+                per_step
+                and goes_on
+                and way[-1].has_data()
+                and not self.is_full(step, way[-1].sized)
+            ):
                 goes_on = self.take(way[-1], step)
             if len(step) > before or per_step:
                 self.draws += 1
@@ -227,7 +233,7 @@ class Oracle:
 
     def take(self, leaf, step):
         """Add a source's next sample, if it has one. Returns False if that closes the step."""
-        tokens, (sample,) = self.now(self.recipe.tokens_per_step), leaf.peek()
+        tokens, (sample,) = self.now(leaf.sized.tokens_per_step), leaf.peek()
         if tokens and step and (sample is BLIND or sum(map(size_of, [*step, sample])) > tokens):
             return False
         if sample is BLIND:
@@ -236,8 +242,8 @@ class Oracle:
             step.append(leaf.ahead.pop(0))
         return True
 
-    def is_full(self, step):
-        return len(step) == self.now(self.recipe.samples_per_step)
+    def is_full(self, step, sized):
+        return len(step) == self.now(sized.samples_per_step)
 
     def now(self, setting):
         if not callable(setting):
@@ -273,9 +279,9 @@ class Oracle:
 
     def turn_of(self, leaf):
         """Return the measure of a source's next sample, or step as far as a window's edge."""
-        turn, tokens = leaf.peek(), self.now(self.recipe.tokens_per_step)
+        turn, tokens = leaf.peek(), self.now(leaf.sized.tokens_per_step)
         if self.recipe.blend.per == "step" and turn != [BLIND]:
-            most = self.now(self.recipe.samples_per_step) or math.inf
+            most = self.now(leaf.sized.samples_per_step) or math.inf
             while len(turn) < most and len(more := leaf.peek(len(turn) + 1)) > len(turn):
                 if more[-1] is BLIND or (tokens and sum(map(size_of, more)) > tokens):
                     break

@@ -39,8 +39,7 @@ def checked_ranks(dp_size: int, count_multiple: int = 1) -> int:
     return dp_size
 
 
-def too_many_samples(size: int, counts_tokens: bool) -> SettingError:
-    key = "tokens_per_step" if counts_tokens else "samples_per_step"
+def too_many_samples(size: int, key: str) -> SettingError:
     return SettingError(
         f"{key} is {size:,}, so a step would hold more than the limit of {MAX_STEP_SAMPLES:,} "
         "samples: lower it. It is the size of one optimizer step, not of the run"

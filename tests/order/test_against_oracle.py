@@ -64,14 +64,25 @@ SKIPS = st.dictionaries(st.integers(1, 8), st.integers(1, 4), max_size=2)
 
 
 @st.composite
+def step_sizes(draw):
+    key, least = draw(st.sampled_from([("tokens_per_step", 20), ("samples_per_step", 1)]))
+    return {key: draw(st.integers(least, least + 30) | st.just(lambda step: least + step // 2))}
+
+
+def with_own_sizes(draw, member):
+    if isinstance(member, sf.Source):
+        return member.replace(**draw(step_sizes() | st.just({})))
+    sources = {name: with_own_sizes(draw, each) for name, each in member.sources.items()}
+    return member.replace(sources=sources)
+
+
+@st.composite
 def recipes(draw):
     sources = draw(st.dictionaries(st.sampled_from("abc"), MEMBERS, min_size=1))
     if length := draw(LENGTHS):
         sources["endless"] = sf.Source(Sized(draw(SIZES)), weight=draw(NUMBERS))
-    key, least = draw(st.sampled_from([("tokens_per_step", 20), ("samples_per_step", 1)]))
-    size = draw(st.integers(least, least + 30) | st.just(lambda step: least + step // 2))
     oversize = draw(st.sampled_from(["error", "split", "truncate", "skip"]))
-    return sf.Recipe(
+    recipe = sf.Recipe(
         sources=sources,
         skip_steps=draw(SKIPS),
         seed=draw(st.integers(0, 5)),
@@ -79,8 +90,9 @@ def recipes(draw):
         oversize=oversize,
         max_length=None if oversize == "error" else draw(st.integers(6, 12)),
         blend=draw(BLENDS),
-        **{key: size} | length,
+        **draw(step_sizes()) | length,
     )
+    return with_own_sizes(draw, recipe) if recipe.blend.per == "step" else recipe
 
 
 @st.composite

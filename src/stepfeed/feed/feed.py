@@ -273,9 +273,10 @@ def _check_tokens(order: Order, step_range: StepRange, dp_size: int) -> None:
         specs = (source.spec for source in order.sources)
         are_tokens = [spec.sizes is None and not hasattr(spec.data, "sizes") for spec in specs]
         if (tokens := int((after.given - before.given)[are_tokens, TOKENS].sum())) > most:
+            size = order.steering.size_of(int(step_range.samples.sources[0]))
             raise SettingError(
                 f"step {before.step:,} holds {tokens:,} tokens, over the limit of "
-                f"{MAX_RANK_TOKENS:,} for each rank: lower {order.steering.size_key}"
+                f"{MAX_RANK_TOKENS:,} for each rank: lower {size.name}"
             )
 
 

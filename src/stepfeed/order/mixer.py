@@ -14,6 +14,7 @@ from stepfeed.order.cursor import TOKENS, Cursor, StepRange
 from stepfeed.order.measures import Measure, unit_count
 from stepfeed.order.queues import Queues
 from stepfeed.order.samplers.base import Sampler
+from stepfeed.order.steering import StepSize
 from stepfeed.sampling import blend
 from stepfeed.sampling.blend import DRAWN, GIVEN_MEASURE, GIVEN_SAMPLES, STEPS, Pause
 from stepfeed.sampling.credits import TOTAL_WEIGHT, Credits, SampledRule
@@ -35,7 +36,8 @@ class Mixer:
         self._sources = sources
         self._names = tuple(source.name for source in sources)
         self._measures = measures
-        self._counts_tokens = recipe.tokens_per_step is not None
+        self._size_numbers = cursor.steering.size_numbers
+        self._sizes = cursor.steering.sizes
         self._per_step = recipe.blend.per == "step"
         self._rule = None
         if recipe.blend.rule == "sampled":
@@ -50,14 +52,17 @@ class Mixer:
         self._picks = np.empty(2**15, np.int64)
         self._next_steps: dict[int, tuple[int, int, int]] = {}
 
-    def cut(self, weights: Floats, size: int, count: int, closed: Event | None) -> StepRange | None:
-        """Cut up to `count` steps of one size. Returns None if no source has a sample to give."""
+    def cut(
+        self, weights: Floats, sizes: Sequence[int], count: int, closed: Event | None
+    ) -> StepRange | None:
+        """Cut up to `count` steps as `Steering.at` says. None if no source has a sample to give."""
         if weights is not self._asked and (weights != self._asked).any():
             self._asked = weights
             self._reweight()
-        steps = _OpenSteps(size, self._counts_tokens, 1 if self._per_step else count, closed)
+        limits = list(zip(sizes, self._sizes, strict=True))
+        steps = _OpenSteps(*limits[0], 1 if self._per_step else count, closed)
         if self._per_step:
-            self._draw_from_one_source(steps)
+            self._draw_from_one_source(steps, [limits[number] for number in self._size_numbers])
         else:
             self._draw_from_all(steps)
         if not steps.counters[DRAWN]:
@@ -82,11 +87,11 @@ class Mixer:
         return StepRange(samples, ends, weights, steps.opened, before, self.cursor)
 
     def pass_over(
-        self, weights: Floats, size: int, count: int, closed: Event | None
+        self, weights: Floats, sizes: Sequence[int], count: int, closed: Event | None
     ) -> list[Sampler]:
         """Use up the samples of `count` steps, and count no step. Returns the samplers opened."""
         before, opened, at_once = self.cursor, [], 1
-        while count and (cut := self.cut(weights, size, min(at_once, count), closed)):
+        while count and (cut := self.cut(weights, sizes, min(at_once, count), closed)):
             count, at_once = count - len(cut.ends), cut.steps_to_try_next()
             opened += cut.opened
         skipped = before.skipped + self.cursor.given - before.given
@@ -131,7 +136,7 @@ class Mixer:
             if pause == Pause.TOO_BIG:
                 _, row, start, stop, _ = queues.samples[queues.table[source, blend.HEAD]].tolist()
                 raise self._sources[source].too_long(
-                    row, stop - start, "tokens_per_step", steps.size
+                    row, stop - start, steps.setting.name, steps.size
                 )
             if pause == Pause.NEEDS_WINDOW:
                 self._next_sampler(source, steps)
@@ -154,16 +159,19 @@ class Mixer:
                 return
             self._reweight()
 
-    def _draw_from_one_source(self, steps: "_OpenSteps") -> None:
+    def _draw_from_one_source(
+        self, steps: "_OpenSteps", limits: Sequence[tuple[int, StepSize]]
+    ) -> None:
         given = self._queues.table[:, GIVEN_MEASURE]
         tree = self._tree
         while tree.can_draw(self._weights) and not steps.counters[DRAWN]:
             peeked = self._weights[tree.leaves] * (self._rule is None)
             sizes = [
-                weight and self._next_step(s, steps.size)
+                weight and self._next_step(s, limits[s][0], limits[s][1].counts_tokens)
                 for s, weight in enumerate(peeked.tolist())
             ]
             source = tree.choose(self._credits, self._weights, sizes, self._rule)
+            steps.resize(*limits[source])
             alone = np.where(np.arange(len(sizes)) == source, TOTAL_WEIGHT, 0)
             before = int(given[source])
             goes_on = self._draw(self._flat, Credits(np.zeros_like(alone)), alone, None, steps)
@@ -171,16 +179,16 @@ class Mixer:
             if not goes_on:
                 self._reweight()
 
-    def _next_step(self, source: int, size: int) -> int:
+    def _next_step(self, source: int, size: int, counts_tokens: bool) -> int:
         """Return the measure of the step that a source would give, as far as a window's edge."""
         sampler = self._queues.samplers[source]
         position = int(self._queues.table[source, GIVEN_SAMPLES])
         if position >= sampler.stop:
             return 1
         if self._next_steps.get(source, ())[:2] != (position, size):
-            count = 256 if self._counts_tokens else min(size, MAX_STEP_SAMPLES + 1)
+            count = 256 if counts_tokens else min(size, MAX_STEP_SAMPLES + 1)
             table = sampler.table(source, position, count)
-            while self._counts_tokens:
+            while counts_tokens:
                 tokens = np.cumsum(table[:, STOP] - table[:, START])
                 fit = int(tokens.searchsorted(size, side="right"))
                 if fit < count or count > MAX_STEP_SAMPLES:  # refused if it is drawn
@@ -196,17 +204,21 @@ class Mixer:
 class _OpenSteps:
     """The steps that are being cut."""
 
-    def __init__(self, size: int, counts_tokens: bool, steps: int, closed: Event | None) -> None:
-        self.size = size
+    def __init__(self, size: int, setting: StepSize, steps: int, closed: Event | None) -> None:
         self.closed = closed
-        self.counters = np.array([size, counts_tokens, 0, 0, 0, 0, 0], np.int64)
+        self.counters = np.zeros(7, np.int64)
+        self.resize(size, setting)
         self.cuts = np.empty(steps, np.int64)
         self.parts: list[Ints] = []
         self.opened: list[Sampler] = []
 
+    def resize(self, size: int, setting: StepSize) -> None:
+        self.size, self.setting = size, setting
+        self.counters[blend.CAP], self.counters[blend.CAP_IS_TOKENS] = size, setting.counts_tokens
+
     def check_steps(self) -> None:
         if np.diff(self.ends(), prepend=0).max() > MAX_STEP_SAMPLES:
-            raise too_many_samples(self.size, bool(self.counters[blend.CAP_IS_TOKENS]))
+            raise too_many_samples(self.size, self.setting.name)
 
     def table(self) -> Ints:
         return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)

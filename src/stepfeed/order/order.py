@@ -81,16 +81,17 @@ class Order:
             self._edges[bisect_right(self._edges, cursor.step)], self.recipe.steps or ENDLESS
         )
         steps = min(steps, edge - cursor.step)
-        weights, size, steps = cursor.steering.at(cursor.step, cursor.tokens, steps)
+        weights, sizes, steps = cursor.steering.at(cursor.step, cursor.tokens, steps)
         if self.recipe.tokens is not None:  # only the last of these steps may reach them
-            largest = size if self.steering.counts_tokens else size * self._longest
+            pairs = zip(sizes, self.steering.sizes, strict=True)
+            largest = max(n if size.counts_tokens else n * self._longest for n, size in pairs)
             steps = min(steps, -((cursor.tokens - self.recipe.tokens) // largest))
         mixer, self._mixer = self._mixer, None
         if mixer is None or mixer.cursor is not cursor:
             mixer = Mixer(self.sources, self.measures, cursor)
         skipped = self.recipe.skip_steps.get(cursor.step)
-        opened = mixer.pass_over(weights, size, skipped, closed) if skipped else []
-        step_range = mixer.cut(weights, size, steps, closed)
+        opened = mixer.pass_over(weights, sizes, skipped, closed) if skipped else []
+        step_range = mixer.cut(weights, sizes, steps, closed)
         if step_range is None:
             self._explain_end(mixer.cursor)
         else:

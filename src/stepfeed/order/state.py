@@ -18,6 +18,7 @@ from stepfeed.order.order import Order
 from stepfeed.order.samplers import SAMPLERS
 from stepfeed.order.source_state import FIXED, marks_of, restore
 from stepfeed.recipe.model import Group, Recipe, Source
+from stepfeed.recipe.step_sizes import SIZE_KEYS, sizes_in
 from stepfeed.recipe.tree import within
 from stepfeed.sampling.credits import Credits
 
@@ -33,7 +34,7 @@ EDITABLE = ("steps", "tokens", "tokens_per_step", "samples_per_step", "lr", "los
 _ACCOUNTING = ("by", "rule", "alpha", "epsilon", "per")  # credits do not outlast an edit of these
 BLEND = (*_ACCOUNTING, "temperature")
 # The keys of a source or a group that may be edited, under which its record has them.
-MEMBER_EDITS = ("weight", "temperature", "exclude", *SAMPLERS)
+MEMBER_EDITS = ("weight", "temperature", "exclude", *SIZE_KEYS, *SAMPLERS)
 
 
 def save(order: Order, cursor: Cursor) -> dict[str, Any]:
@@ -206,7 +207,7 @@ def _edits(member: Source | Group) -> dict[str, Any]:
     edits = {"weight": f"schedule {digest(weight)[:6]}" if isinstance(weight, str) else weight}
     if isinstance(member, Group) and member.temperature is not None:
         edits["temperature"] = describe(member.temperature)
-    return edits
+    return edits | {key: describe(size) for key, size in sizes_in(member).items()}
 
 
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:

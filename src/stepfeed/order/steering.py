@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Context, Decimal
 from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from stepfeed.errors import KeyedError, SettingError
 from stepfeed.order.measures import Measure
 from stepfeed.recipe.length import length_for, steering_schedule
 from stepfeed.recipe.model import Recipe
+from stepfeed.recipe.step_sizes import sizes_in
 from stepfeed.recipe.tree import members
 from stepfeed.recipe.values import Scheduled
 from stepfeed.sampling.tree import Tree
@@ -20,6 +22,21 @@ from stepfeed.schedules._blocks import from_dict
 from stepfeed.schedules._schedule import Schedule, as_schedule
 
 Curve = Schedule | float
+
+
+class StepSize(NamedTuple):
+    """The recipe's step size, or a source's own."""
+
+    keys: tuple[str, ...]  # where the recipe has it
+    curve: Curve
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.keys)
+
+    @property
+    def counts_tokens(self) -> bool:
+        return self.keys[-1] == "tokens_per_step"
 
 
 def curve(keys: tuple[str, ...], value: Scheduled, length: int | None = None) -> Curve:
@@ -53,12 +70,18 @@ class Steering:
             value = steering_schedule(recipe, value)
             return curve(keys, value, length_for(recipe, value))
 
-        self.counts_tokens = recipe.tokens_per_step is not None
-        self.size_key = "tokens_per_step" if self.counts_tokens else "samples_per_step"
-        self.size = built((self.size_key,), getattr(recipe, self.size_key))
         by_name = {member.name: member for member in members(recipe)}
         self.tree = Tree([(member.name, member.group) for member in by_name.values()])
         self.members = [by_name[name] for name in self.tree.names]
+        self.size_numbers: list[int] = []  # for each source, which of `sizes` it has
+        self.sizes: list[StepSize] = []
+        numbers: dict[tuple[str, ...], int] = {}
+        for source in (self.members[node] for node in self.tree.leaves):
+            [(key, size)] = (sizes_in(source.spec) or sizes_in(recipe)).items()
+            keys = (*source.keys, key) if sizes_in(source.spec) else (key,)
+            self.size_numbers.append(numbers.setdefault(keys, len(numbers)))
+            if len(numbers) > len(self.sizes):
+                self.sizes.append(StepSize(keys, built(keys, size)))
         self._factors = self._temperature_factors(recipe, measures)
         self._written = [built((*each.keys, "weight"), each.spec.weight) for each in self.members]
         self._set({})
@@ -73,6 +96,9 @@ class Steering:
         """Return the weights of a source and of each group above it. A 0 in any pauses it."""
         return [self._weights[node] for node in self.tree.path(source)]
 
+    def size_of(self, source: int) -> StepSize:
+        return self.sizes[self.size_numbers[source]]
+
     def may_be_drawn(self, source: int) -> bool:
         return 0 not in self.curves_of(source)
 
@@ -81,10 +107,10 @@ class Steering:
         shares = self.tree.shares((weights > 0).astype(np.float64))
         return list(shares[self.tree.leaves] > 0)
 
-    def at(self, step: int, tokens: int, most: int = 1) -> tuple[Floats, int, int]:
-        """Return a step's weights and size, and for how many steps, up to `most`, they hold."""
+    def at(self, step: int, tokens: int, most: int = 1) -> tuple[Floats, list[int], int]:
+        """Return a step's weights and `sizes`, and for how many steps, up to `most`, they hold."""
         if not self._schedules:
-            return self.fixed_weights, int(self.size), most  # type: ignore[arg-type]
+            return self.fixed_weights, [int(size.curve) for size in self.sizes], most  # type: ignore[arg-type]
         if any(each.unit == "tokens" for each in self._schedules):
             most = 1
         # Always on arrays, since NumPy may round a lone number otherwise.
@@ -92,7 +118,7 @@ class Steering:
             "steps": np.arange(step, step + most, dtype=np.float64),
             "tokens": np.array([float(tokens)]),
         }
-        values = {}
+        values: dict[Curve, Any] = {}
         for schedule in self._schedules:
             ahead = schedule.curve(moments[schedule.unit][:most])
             values[schedule] = float(ahead[0])
@@ -107,8 +133,10 @@ class Steering:
                     f"{step:,}: its schedule must stay finite and at least 0"
                 )
             weights[node] = values[schedule] * self._factors[node]
-        size = values[self.size] if isinstance(self.size, Schedule) else self.size
-        return weights, as_count(self.size_key, size, step), most
+        counts = [
+            as_count(each.name, values.get(each.curve, each.curve), step) for each in self.sizes
+        ]
+        return weights, counts, most
 
     def title(self, node: int) -> str:
         member = self.members[node]
@@ -122,7 +150,8 @@ class Steering:
         self.fixed_weights: Floats = self._factors * [
             0 if isinstance(each, Schedule) else each for each in weights
         ]
-        self._schedules = [each for each in (*weights, self.size) if isinstance(each, Schedule)]
+        curves = (*weights, *(size.curve for size in self.sizes))
+        self._schedules = [each for each in curves if isinstance(each, Schedule)]
 
     def _temperature_factors(self, recipe: Recipe, measures: Sequence[Measure]) -> Floats:
         tree = self.tree

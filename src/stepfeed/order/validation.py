@@ -16,8 +16,8 @@ from stepfeed._limits import MAX_STEP_SAMPLES, too_many_samples
 from stepfeed._types import Floats
 from stepfeed.order.cursor import SAMPLES, Cursor
 from stepfeed.order.order import Order
-from stepfeed.order.samplers.base import ENDLESS, NotReadyError
-from stepfeed.order.steering import Curve, as_count
+from stepfeed.order.samplers.base import ENDLESS, NotReadyError, Sampler
+from stepfeed.order.steering import Curve, StepSize, as_count
 from stepfeed.recipe.length import has_length
 from stepfeed.schedules._schedule import Schedule
 
@@ -43,48 +43,55 @@ def validate(order: Order, cursor: Cursor) -> None:
 def check_step_sizes(order: Order, cursor: Cursor) -> None:
     """Refuse a step that could hold nothing, or not every sample that may be drawn for it."""
     steering = cursor.steering
-    first_weights, first_size, _ = steering.at(cursor.step, cursor.tokens)
+    first_weights, first_sizes, _ = steering.at(cursor.step, cursor.tokens)
     is_drawn_first = steering.is_drawn(first_weights)
     for number, source in enumerate(order.sources):
-        weights = steering.curves_of(number)
-        least = first_size if is_drawn_first[number] else ENDLESS
-        if all(map(_is_predictable, curves := [steering.size, *weights])):
+        weights, size = steering.curves_of(number), steering.size_of(number)
+        least = first_sizes[steering.size_numbers[number]] if is_drawn_first[number] else ENDLESS
+        if all(map(_is_predictable, curves := [size.curve, *weights])):
             steps = _critical_steps(order, cursor, curves)
             steps = steps[_is_drawn(weights, steps)]
-            if len(sizes := _at(steering.size, steps)):
-                least = as_count(steering.size_key, sizes.min(), int(steps[sizes.argmin()]))
-        if steering.counts_tokens:
-            source.check_fit("tokens_per_step", least)
-    _check_largest_step(order, cursor)
+            if len(sizes := _at(size.curve, steps)):
+                least = as_count(size.name, sizes.min(), int(steps[sizes.argmin()]))
+        if size.counts_tokens:
+            source.check_fit(size.name, least)
+    drawn: dict[int, list[Sampler]] = {}
+    for number, sampler in enumerate(cursor.samplers):
+        if steering.may_be_drawn(number):
+            drawn.setdefault(steering.size_numbers[number], []).append(sampler)
+    for number, size in enumerate(steering.sizes):
+        if _is_predictable(size.curve):
+            _check_extremes(size, _critical_steps(order, cursor, [size.curve]), drawn.get(number))
 
 
-def _check_largest_step(order: Order, cursor: Cursor) -> None:
-    """Refuse a step size that endless sources would fill past the limit. `Mixer` finds the rest."""
-    steering = cursor.steering
-    drawn = [each for number, each in enumerate(cursor.samplers) if steering.may_be_drawn(number)]
-    if _is_predictable(steering.size) and all(sampler.stop == ENDLESS for sampler in drawn):
-        size = _at(steering.size, _critical_steps(order, cursor, [steering.size])).max()
+def _check_extremes(size: StepSize, steps: Floats, drawn: list[Sampler] | None) -> None:
+    """Refuse a size under 1, or that endless sources would overfill. `Mixer` finds the rest."""
+    counts = _at(size.curve, steps)
+    if len(size.keys) > 1:  # a source's own is worked out even while that is paused
+        as_count(size.name, counts.min(), int(steps[counts.argmin()]))
+    if drawn and all(sampler.stop == ENDLESS for sampler in drawn):
         longest = max(sampler.source.longest or ENDLESS for sampler in drawn)
-        if size // (longest if steering.counts_tokens else 1) > MAX_STEP_SAMPLES:
-            raise too_many_samples(int(min(size, ENDLESS)), steering.counts_tokens)
+        if counts.max() // (longest if size.counts_tokens else 1) > MAX_STEP_SAMPLES:
+            raise too_many_samples(int(min(counts.max(), ENDLESS)), size.name)
 
 
 def check_data_lasts(order: Order, cursor: Cursor) -> None:
     """Refuse a run whose data ends before it does. Sizes are replayed only in a close case."""
     steering, recipe = cursor.steering, order.recipe
-    curves = [steering.size, *steering.scheduled.values()]
+    curves = [*(size.curve for size in steering.sizes), *steering.scheduled.values()]
     if not has_length(recipe) or not all(map(_is_predictable, curves)):
         return
     steps = doubtful = _critical_steps(order, cursor, curves)
-    most_needed, in_tokens = _most_needed(order, cursor, steps)
+    needs = [_most_needed(order, cursor, size, steps) for size in steering.sizes]
     assured = 0.0
     for number, sampler in enumerate(cursor.samplers):
         weights = steering.curves_of(number)
+        most_needed, in_tokens = needs[steering.size_numbers[number]]
         position, tokens, _ = cursor.given[number].tolist()
         supply = sampler.supply(position, tokens, in_tokens)
         if supply >= most_needed:
             doubtful = doubtful[~_is_drawn(weights, doubtful)]
-        elif _is_drawn(weights, steps).all():
+        elif len(needs) == 1 and _is_drawn(weights, steps).all():  # unlike sizes do not add up
             assured += supply
         if assured >= most_needed or not len(doubtful):
             return
@@ -94,16 +101,16 @@ def check_data_lasts(order: Order, cursor: Cursor) -> None:
         order.advance(cursor, ENDLESS if is_open else int(doubtful[-1]) + 1)
 
 
-def _most_needed(order: Order, cursor: Cursor, steps: Floats) -> tuple[float, bool]:
+def _most_needed(order: Order, cursor: Cursor, size: StepSize, steps: Floats) -> tuple[float, bool]:
     """Return a bound on what the rest of the run takes, and whether it is in tokens or samples."""
-    steering, recipe = cursor.steering, order.recipe
-    sizes = np.floor(_at(steering.size, steps) + 1e-9)
+    recipe = order.recipe
+    sizes = np.floor(_at(size.curve, steps) + 1e-9)
     skips = sum(count for step, count in recipe.skip_steps.items() if step >= cursor.step)
     skipped = skips * sizes.max()
     if recipe.tokens is None:
         taken = sizes[0] + np.maximum(sizes[:-1], sizes[1:]) @ np.diff(steps)
-        return taken + skipped, steering.counts_tokens
-    if skips and not steering.counts_tokens:
+        return taken + skipped, size.counts_tokens
+    if skips and not size.counts_tokens:
         skipped *= max(source.longest or math.inf for source in order.sources)
     return recipe.tokens - cursor.tokens + skipped, True
 
@@ -136,7 +143,8 @@ def _warn_of_repeats(order: Order, cursor: Cursor) -> None:
     known = [epoch for sampler in cursor.samplers if (epoch := sampler.epoch)]
     if not has_length(recipe) or by not in ("tokens", "samples") or len(known) < len(order.sources):
         return
-    if steering.scheduled or isinstance(steering.size, Schedule):
+    sizes = [steering.size_of(number) for number in range(len(known))]
+    if steering.scheduled or any(isinstance(size.curve, Schedule) for size in sizes):
         return
     samples, tokens = np.array([(survey.pieces, survey.tokens) for survey in known], np.float64).T
     measures = tokens if by == "tokens" else samples
@@ -144,8 +152,9 @@ def _warn_of_repeats(order: Order, cursor: Cursor) -> None:
     paces = tree.shares(steering.fixed_weights)[tree.leaves] / measures  # in epochs
     left, unit = float((recipe.tokens or 0) - cursor.tokens), tokens
     if recipe.steps is not None:
-        left = float(steering.size) * (recipe.steps - cursor.step)
-        unit = tokens if steering.counts_tokens else samples
+        left = recipe.steps - cursor.step
+        unit = np.where([size.counts_tokens for size in sizes], tokens, samples)
+        unit /= np.array([size.curve for size in sizes], np.float64)  # an epoch's steps
     epochs = paces * left / (paces @ unit)
     epochs += cursor.given[:, SAMPLES] / samples
     repeated = [

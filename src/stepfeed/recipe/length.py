@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from stepfeed.errors import KeyedError
+from stepfeed.recipe.step_sizes import sizes_in
 from stepfeed.recipe.tree import members
 from stepfeed.recipe.values import Scheduled, check_block, is_on_tokens
 
@@ -42,7 +43,8 @@ def check_length(recipe: "Recipe") -> None:
     if recipe.steps is not None and recipe.tokens is not None:
         raise KeyedError(("tokens",), "give it or steps, not both")
     given = {(*member.keys, "weight"): member.spec.weight for member in members(recipe)}
-    given |= {(key,): getattr(recipe, key) for key in ("tokens_per_step", "samples_per_step")}
+    for place, holder in ((), recipe), *((member.keys, member.spec) for member in members(recipe)):
+        given |= {(*place, key): size for key, size in sizes_in(holder).items()}
     blocks = {keys: steering_schedule(recipe, value) for keys, value in given.items()}
     # Otherwise the feed finds the length, by replaying sizes.
     if recipe.lr is not None and (recipe.steps or length_for(recipe, recipe.lr)):

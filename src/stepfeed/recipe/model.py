@@ -13,6 +13,7 @@ from stepfeed.recipe.base import Settings
 from stepfeed.recipe.cutting import check_cutting
 from stepfeed.recipe.fields import FieldName
 from stepfeed.recipe.length import check_length
+from stepfeed.recipe.step_sizes import check_step_sizes
 from stepfeed.recipe.tree import check_names
 
 
@@ -62,6 +63,12 @@ class Source(Settings):
 
     data: values.Data = Field(description="A path, a glob, a list of them, or a bigtable:// URL.")
     weight: values.ScheduledAmount = Field(default=1, description="Its share; 0 pauses it.")
+    tokens_per_step: values.ScheduledCount | None = Field(
+        default=None, description="The most tokens in a step of this source, under per: step."
+    )
+    samples_per_step: values.ScheduledCount | None = Field(
+        default=None, description="The samples in a step of this source, under per: step."
+    )
     field: FieldName | None = Field(
         default="text",
         description="The field to train on, or a format string; null for whole records.",
@@ -245,10 +252,7 @@ class Recipe(Settings):
 
     def _check(self) -> None:
         check_names(self)
-        if self.tokens_per_step is None and self.samples_per_step is None:
-            raise KeyedError(("tokens_per_step",), "is missing: give it, or samples_per_step")
-        if self.tokens_per_step is not None and self.samples_per_step is not None:
-            raise KeyedError(("samples_per_step",), "give it or tokens_per_step, not both")
+        check_step_sizes(self)
         check_cutting(self)
         if self.chat_template is not None and self.tokenizer is None:
             raise KeyedError(("chat_template",), "needs a tokenizer: set one, or remove this")

@@ -1,0 +1,34 @@
+"""The size of a step: the recipe's, or that of the source which the step is taken from."""
+
+from typing import TYPE_CHECKING
+
+from stepfeed.errors import KeyedError
+from stepfeed.recipe.tree import members
+from stepfeed.recipe.values import Scheduled
+
+if TYPE_CHECKING:
+    from stepfeed.recipe.model import Group, Recipe, Source
+
+SIZE_KEYS = ("tokens_per_step", "samples_per_step")
+
+
+def sizes_in(holder: "Recipe | Source | Group") -> dict[str, Scheduled]:
+    """Return the step sizes that are set, by key. Once a recipe is checked there is at most one."""
+    return {key: size for key in SIZE_KEYS if (size := getattr(holder, key, None)) is not None}
+
+
+def check_step_sizes(recipe: "Recipe") -> None:
+    sources = {member.keys: member.spec for member in members(recipe) if not member.is_group}
+    for keys, holder in ((), recipe), *sources.items():
+        if len(own := sizes_in(holder)) > 1:
+            raise KeyedError((*keys, "samples_per_step"), "give it or tokens_per_step, not both")
+        if keys and own and recipe.blend.per != "step":
+            raise KeyedError(
+                (*keys, *own),
+                "needs each step to come from one source: set the blend's `per` to step, or move "
+                "this to the top of the recipe",
+            )
+    lacking = [keys for keys, source in sources.items() if not sizes_in(source)]
+    if lacking and not sizes_in(recipe):
+        keys = lacking[0] if len(lacking) < len(sources) else ()
+        raise KeyedError((*keys, "tokens_per_step"), "is missing: give it, or samples_per_step")
