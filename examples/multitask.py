@@ -1,9 +1,9 @@
-"""Two tasks with a shared trunk, on point sets that are sized by their atoms.
+"""A potential with a shared trunk and a head for each task, on systems in DeePMD-kit's layout.
 
     python examples/multitask.py out --steps 200
     python examples/multitask.py out --steps 400    # goes on, with no jump in the learning rate
 
-Molecules are labelled with an energy, and clusters with each atom's number of neighbours.
+The data is made up: Morse potentials, with other parameters for each task.
 """
 
 import argparse
@@ -15,81 +15,92 @@ import torch
 from torch import nn
 
 import stepfeed as sf
-from stepfeed.torch import accumulate
+from stepfeed import schedules
+from stepfeed.torch import Loss, accumulate
 
+TYPE_MAP = ["H", "O", "Cu"]
 # With a decay_rate the curve does not depend on the run's length, so the run can be extended.
-LR = {"type": "exp", "start_lr": 1e-2, "stop_lr": 1e-4, "decay_steps": 50, "decay_rate": 0.7}
+LR = {"type": "exp", "start_lr": 1e-2, "stop_lr": 1e-4, "decay_steps": 25, "decay_rate": 0.7}
+ENERGY_WEIGHT = schedules.prefactor(schedules.from_dict(LR), start=0.02, limit=1)
+FORCE_WEIGHT = schedules.prefactor(schedules.from_dict(LR), start=100, limit=1)
 
 
-def point_set(random, fewest, most):
-    count = random.integers(fewest, most + 1)
-    points = random.uniform(0, count ** (1 / 3), (count, 3)).astype(np.float32)
-    distances = np.linalg.norm(points[:, None] - points, axis=-1) + 99 * np.eye(count)
-    return {
-        "points": points,
-        "energy": (np.exp(-2 * distances) - np.exp(-distances)).sum() / 2,
-        "neighbours": (distances < 1).sum(axis=1),
-    }
+def distances(coord):
+    return (coord[:, :, None] - coord[:, None]).square().sum(dim=-1).clamp(min=1e-6).sqrt()
 
 
-def collate(samples, label):
-    """Pad the point sets to one size. Labels stay a list, since their shapes differ by task."""
-    points = [torch.from_numpy(sample["points"]) for sample in samples]
-    return {
-        "points": nn.utils.rnn.pad_sequence(points, batch_first=True),
-        "real": nn.utils.rnn.pad_sequence([torch.ones(len(p)) for p in points], batch_first=True),
-        "labels": [torch.tensor(sample[label], dtype=torch.float32) for sample in samples],
-    }
+def write_system(folder, names, types, depth, random, frames=64):
+    """Write frames of atoms that are shaken about the points of a grid."""
+    grid = 1.5 * np.indices((3, 3, 3)).reshape(3, -1).T[: len(types)]
+    coord = torch.tensor(grid + random.normal(0, 0.1, (frames, *grid.shape)), requires_grad=True)
+    closeness = torch.exp(1.2 + 0.2 * torch.tensor(np.add.outer(types, types)) - distances(coord))
+    energy = depth * (closeness**2 - 2 * closeness).triu(1).sum(dim=(1, 2))
+    [gradient] = torch.autograd.grad(energy.sum(), coord)
+    (folder / "set.000").mkdir(parents=True, exist_ok=True)
+    (folder / "type.raw").write_text("\n".join(map(str, types)))
+    (folder / "type_map.raw").write_text("\n".join(names))
+    (folder / "nopbc").touch()
+    for name, values in {"coord": coord, "energy": energy, "force": -gradient}.items():
+        np.save(folder / "set.000" / name, values.detach().float().reshape(frames, -1))
 
 
-class Model(nn.Module):
+def write_data(folder):
+    random = np.random.default_rng(0)
+    for count in 1, 2, 3:
+        write_system(folder / f"water/{count}", ["O", "H"], [0, 1, 1] * count, 0.3, random)
+        write_system(folder / f"copper/{count}", ["Cu"], [0] * 6 * count, 0.2, random)
+
+
+class Potential(nn.Module):
     def __init__(self):
         super().__init__()
+        self.embedding = nn.Embedding(len(TYPE_MAP), 32)
         self.trunk = nn.Sequential(nn.Linear(16, 32), nn.SiLU())
-        self.heads = nn.ModuleDict({"molecules": nn.Linear(32, 1), "clusters": nn.Linear(32, 1)})
+        self.heads = nn.ModuleDict({"water": nn.Linear(32, 1), "copper": nn.Linear(32, 1)})
 
-    def forward(self, points, real, task):
-        """Return a number for each atom, from how many others lie at each distance."""
-        shells = torch.exp(-((5 * torch.cdist(points, points)[..., None] - torch.arange(16)) ** 2))
-        others = real[:, None] * (1 - torch.eye(real.shape[1]))
-        around = (shells * others[..., None]).sum(dim=2) / 4
-        return self.heads[task](self.trunk(around)).squeeze(-1) * real
+    def forward(self, coord, atype, task):
+        """Return each frame's energy, as a sum over its pairs of atoms."""
+        is_real, kinds = atype >= 0, self.embedding(atype.clamp(min=0))
+        shells = torch.exp(-((distances(coord)[..., None] - torch.linspace(0, 6, 16)) ** 2))
+        pairs = self.heads[task](self.trunk(shells) * (kinds[:, :, None] + kinds[:, None]))
+        return (pairs[..., 0] * is_real[:, :, None] * is_real[:, None]).triu(1).sum(dim=(1, 2))
 
 
-def task_loss(model, data, task):
-    """Return each sample's loss, summed over its atoms."""
-    by_atom, atoms = model(data["points"], data["real"], task), data["real"].sum(dim=1)
-    if task == "molecules":
-        return (by_atom.sum(dim=1) - torch.stack(data["labels"])) ** 2 / atoms
-    return ((by_atom - nn.utils.rnn.pad_sequence(data["labels"], batch_first=True)) ** 2).sum(dim=1)
+def task_loss(model, data, step):
+    """The energy's term is a mean over the step's frames, and the forces' over its atoms."""
+    coord = data["coord"].requires_grad_()
+    energy = model(coord, data["atype"], step.source)
+    [gradient] = torch.autograd.grad(energy.sum(), coord, create_graph=True)
+    energy_error = ((energy - data["energy"]).square() / data["natoms"]).sum()
+    force_error = (-gradient - data["force"]).square().sum() / 3  # both are 0 on padding
+    return Loss(
+        torch.zeros(()),
+        terms={
+            "energy": (ENERGY_WEIGHT(step.index) * energy_error, "samples"),
+            "force": (FORCE_WEIGHT(step.index) * force_error, "tokens"),
+        },
+        metrics={"force_mse": force_error},
+    )
 
 
 def train(folder, steps):
-    random = np.random.default_rng(0)
-    molecules = [point_set(random, 3, 12) for _ in range(4000)]
-    clusters = [point_set(random, 20, 60) for _ in range(500)]
-
-    def atoms(sample):
-        return len(sample["points"])
-
+    if not (folder / "data").exists():
+        write_data(folder / "data")
+    # Weights are shares of frames: 2 steps of 16 frames for each step of 4.
     recipe = sf.Recipe(
         sources={
-            "molecules": sf.Source(molecules, sizes=atoms, weight=2),
-            "clusters": sf.Source(clusters, sizes=atoms, weight=1),
+            "water": sf.Source(folder / "data/water", samples_per_step=16, weight=2 * 16),
+            "copper": sf.Source(folder / "data/copper", samples_per_step=4, weight=1 * 4),
         },
-        blend=sf.Blend(per="step"),
-        tokens_per_step=256,  # atoms
+        type_map=TYPE_MAP,
+        blend=sf.Blend(per="step", by="samples"),
         steps=steps,
         lr=LR,
     )
-    collates = {
-        "molecules": partial(collate, label="energy"),
-        "clusters": partial(collate, label="neighbours"),
-    }
-    feed = sf.Feed(recipe, sf.Layout(max_tokens=128), collate=collates)
+    feed = sf.Feed(recipe, sf.Layout(max_tokens=96))  # atoms, with padding
 
     torch.manual_seed(0)
-    model = Model()
+    model = Potential()
     optimizer = torch.optim.Adam(model.parameters())
     parts = {"model": model, "optimizer": optimizer, "feed": feed}
     if (checkpoint := folder / "checkpoint.pt").exists():
@@ -98,19 +109,18 @@ def train(folder, steps):
 
     history = []
     for step in feed:
-        loss = accumulate(model, step, partial(task_loss, task=step.source), optimizer)
+        loss = accumulate(model, step, partial(task_loss, step=step), optimizer)
         optimizer.step()
         optimizer.zero_grad()
-        history.append((step.source, step.lr, float(loss)))
+        history.append((step.source, step.lr, error := loss.metrics["force_mse"] ** 0.5))
         if step.index % 25 == 0:
-            print(f"step {step.index:4}  {step.source:9}  lr {step.lr:.5f}  loss {loss:.4f}")
-    folder.mkdir(parents=True, exist_ok=True)
+            print(f"step {step.index:4}  {step.source:6}  lr {step.lr:.5f}  force rmse {error:.4f}")
     torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
     return model, history
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="where the checkpoint is kept")
+    parser.add_argument("folder", type=Path, help="where the data and the checkpoint are kept")
     parser.add_argument("--steps", type=int, default=200)
     train(**vars(parser.parse_args()))
