@@ -407,6 +407,7 @@ class Trap:
         ("type.raw", b"1 2 2", "the type 2, and its type_map.raw has 2 names"),
         ("type.raw", b"0 0.5 nan", "the type 0.5"),
         ("type.raw", b"\n", "type.raw is empty"),
+        ("type_map.raw", b"", "type_map.raw is empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

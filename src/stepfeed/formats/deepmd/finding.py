@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepfeed._settings import ReadSettings
-from stepfeed.errors import DataError
+from stepfeed.errors import DataError, StepfeedError
 from stepfeed.formats.paths import expand_ranges, refuse_repeats
 from stepfeed.formats.splits import files_of_split, warn_of_splits
 from stepfeed.formats.table import DATA_SUFFIXES
@@ -37,13 +37,10 @@ def find_systems(paths: Sequence[str], settings: ReadSettings) -> list[SystemPat
 
 
 def _matches(pattern: str, settings: ReadSettings) -> list[SystemPaths]:
+    if suffix_of(pattern) in DATA_SUFFIXES and not is_folder(pattern):
+        return []  # so that a million files are not listed twice
     path, cache = str(Path(pattern).absolute()), os.path.normpath(settings.cache)
-    if is_folder(path):
-        roots = [path]
-    elif suffix_of(pattern) in DATA_SUFFIXES:  # so that a million files are not listed twice
-        return []
-    else:
-        roots = glob(pattern, str(Path.cwd()), cache)[1]
+    roots = [path] if is_folder(path) else glob(pattern, str(Path.cwd()), cache)[1]
     if not any(_may_hold_systems(root, cache) for root in roots):
         return []
     names = sorted({name for root in roots for name in glob("**", root, cache)[0]})
@@ -56,8 +53,12 @@ def _matches(pattern: str, settings: ReadSettings) -> list[SystemPaths]:
 
 
 def _may_hold_systems(root: str, cache: str) -> bool:
-    has_frames = is_file(f"{root}/coord.raw") or is_file(f"{root}/set.000/coord.npy")
-    return has_frames or bool(glob("**/type.raw", root, cache)[0])
+    if is_file(f"{root}/coord.raw") or is_file(f"{root}/set.000/coord.npy"):
+        return True
+    try:
+        return bool(glob("**/type.raw", root, cache)[0])
+    except StepfeedError:  # whoever reads this folder reports that; a glob may leave it out
+        return False
 
 
 def _systems(names: Sequence[str]) -> list[SystemPaths]:

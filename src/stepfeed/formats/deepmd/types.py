@@ -29,15 +29,14 @@ class SystemTypes(NamedTuple):
     @classmethod
     def read(cls, folder: str) -> Self:
         file, names = File.at(f"{folder}/type.raw"), f"{folder}/type_map.raw"
+        words = _words(file)
         try:
-            own = np.array(_words(file), np.float64)
+            own = np.array(words, np.float64)
         except ValueError as error:
             raise DataError(
                 f"{file} must have a number for each atom, with spaces between ({error!s:.80}): "
                 "the types' names go in type_map.raw"
             ) from None
-        if not len(own):
-            raise DataError(f"{file} is empty: write a type for each atom")
         return cls(folder, own, tuple(_words(File.at(names))) if is_file(names) else ())
 
     def renumbered(self, own: NDArray[Any], file: str) -> Ints:
@@ -89,4 +88,6 @@ def unify(
 
 
 def _words(file: File) -> list[str]:
-    return re.sub(r"#.*", "", read_text(file)).split()
+    if not (words := re.sub(r"#.*", "", read_text(file)).split()):
+        raise DataError(f"{file} is empty: copy it again, or write the types in it")
+    return words
