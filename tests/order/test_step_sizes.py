@@ -87,6 +87,13 @@ def test_what_cannot_work_is_refused_before_the_first_step(a, b, settings, messa
         next(iter(sf.Feed(tasks(a, b, **settings))))
 
 
+def test_a_held_out_pass_takes_the_most_that_a_tasks_size_reaches():
+    ramp = {"type": "linear", "start_lr": 9, "stop_lr": 1}
+    held = tasks({"samples_per_step": ramp}, ONE, holdout=0.3).held_out()
+    assert held.sources["a"].samples_per_step == 9
+    assert {("a", 9), ("b", 1)} <= shapes(sf.Feed(held)).keys()
+
+
 def test_repeats_are_foreseen_by_each_tasks_size(caplog):
     next(iter(sf.Feed(tasks({"samples_per_step": 50, "weight": 50}, ONE))))
     assert "many epochs: source 'a' about 10 times" in caplog.text
