@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import stepfeed as sf
-from stepfeed.errors import DataError, SettingError, StateError, StoreError
+from stepfeed.errors import DataError, SettingError, StateError, StepfeedError, StoreError
 from stepfeed.storage.mapping import mappings_made
 from stepfeed.torch import Loss, accumulate, sum_by_sample
 
@@ -336,9 +336,9 @@ def test_what_cannot_share_a_micro_batch_is_refused(tmp_path):
         frames_of(tmp_path)
 
 
-@pytest.mark.parametrize("oversize", ["split", "truncate"])
+@pytest.mark.parametrize("oversize", ["split", "truncate", "concat"])
 def test_a_frame_is_never_cut(varied, oversize):
-    with pytest.raises(DataError, match=r"frame of 5 atoms.*set oversize to skip"):
+    with pytest.raises(StepfeedError, match=r"(frame of 5 atoms|concat).*skip"):
         sf.Feed(recipe_of(varied, max_length=4, oversize=oversize))
     assert len(frames_of(varied, max_length=4, oversize="skip")) == 8
 
@@ -361,6 +361,29 @@ def test_a_state_survives_a_move_and_knows_every_number(tmp_path):
     np.save(tmp_path / "there/a/set.000/force.npy", arrays["force"])
     with pytest.raises(StateError, match="'atoms'"):
         resumed()
+
+
+def test_systems_may_be_appended_to_a_run(tmp_path):
+    write(tmp_path / "b", frames=6)
+    recipe = recipe_of(tmp_path, samples_per_step=2, shuffle=True)
+    first = next(iter(sf.Feed(recipe)))
+    write(tmp_path / "c", [0, 1], "C O")
+    feed = sf.Feed(recipe)
+    feed.load_state_dict(first.state)
+    rows = [each.row for step in (first, *feed) for each in step.samples]
+    assert sorted(rows) == list(range(10))
+    write(tmp_path / "a", frames=1)
+    with pytest.raises(StateError, match=r"/a/set\.000/coord\.npy"):
+        sf.Feed(recipe).load_state_dict(first.state)
+
+
+def test_frames_may_be_filtered_and_held_out(tmp_path):
+    write(tmp_path, frames=40, energy=np.arange(40.0))
+    source = sf.Source(tmp_path, where="energy < 30", holdout=0.2)
+    recipe = sf.Recipe(sources={"a": source}, samples_per_step=99)
+    [[trained], [held]] = ([*sf.Feed(each)] for each in (recipe, recipe.held_out()))
+    energies = [e for step in (trained, held) for e in step.batches[0].data["energy"]]
+    assert sorted(energies) == list(range(30))
 
 
 def test_a_file_that_changes_during_a_run_is_an_error(tmp_path):

@@ -21,7 +21,7 @@ def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -
     if isinstance(samples[0], TwoRows):  # the feed lets no other samples join them
         return _collate_twofold(samples, names, micro)
     are_tokens = [isinstance(sample, TokenRow) for sample in samples]
-    if any(isinstance(sample, Frame) for sample in samples):
+    if not all(are_tokens) and any(isinstance(sample, Frame) for sample in samples):
         return collate_frames(samples, names, micro)
     if not any(are_tokens):
         return stack_samples(samples)

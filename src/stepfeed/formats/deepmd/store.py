@@ -22,6 +22,7 @@ from stepfeed.indexing.digests import Digests, source_key
 from stepfeed.storage.file import File, printable_name
 from stepfeed.storage.listing import is_file
 from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.file_list import FileList
 
 _MADE_HERE = ("atype", "nopbc", "natoms", "frame")
 _TYPES_A_READ = 1 << 20
@@ -120,7 +121,9 @@ def open_systems(systems: Sequence[SystemPaths], settings: ReadSettings) -> Data
         first = printable_name(systems[0].folder)
         raise DataError(f"source {settings.source!r} has no samples: {first} has no frames")
     store = FrameStore(sets, _fields(sets, settings), settings)
-    return replace(Dataset.of(store, settings.source), type_map=type_map)
+    coords, marks = [each.coord.array.file for each in sets], [each.digest for each in sets]
+    file_list = FileList(coords, marks.copy, store.set_of, len(store), _fingerprint)
+    return replace(Dataset.of(store, settings.source), type_map=type_map, file_list=file_list)
 
 
 def _files_to_read(
