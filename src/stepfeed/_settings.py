@@ -43,6 +43,7 @@ class ReadSettings:
     split: str | None = None
     dtype: str | None = None
     eos: int | None = None
+    type_map: tuple[str, ...] | None = None  # the recipe's
     document: Literal["file", "line", "paragraph"] = "file"
     episode: Literal["file"] | None = None
     journal: Path | None = None  # its window's

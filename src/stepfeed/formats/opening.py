@@ -36,6 +36,9 @@ def open_data(data: Any, settings: ReadSettings) -> Dataset:
             return _opened(format, Path(folder), settings)
     if settings.episode is not None:
         return _open_episodes(paths, settings)
+    for format in FORMATS if settings.format is None else ():
+        if found := format.find(paths, settings):
+            return _opened(format, found, settings)
     files, corrections = find_files(paths, settings)
     return _open_files(files, settings).corrected(*corrections)
 

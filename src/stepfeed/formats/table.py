@@ -28,11 +28,15 @@ class Format:
 
     holds: Callable[[Any], bool] | None = None  # for a URL or a Python object
     markers: tuple[tuple[str, ...], ...] = ()  # for a folder that has all the files of one set
+    finder: str = ""  # (paths, settings) -> what the opener gets, for folders at any depth
     magic: bytes = b""  # for a file whose first bytes match
     sniffer: str = ""  # (first bytes) -> bool, which must then agree
     suffixes: tuple[str, ...] = ()  # or else by its name,
     confirm: Callable[[Sequence[File]], bool] | None = None  # if this agrees
     keys: tuple[str, ...] = ()  # those of `Source` that only some formats take
+
+    def find(self, paths: Sequence[str], settings: Any) -> Any:
+        return self.finder and function(self.finder)(paths, settings)
 
     def has_magic(self, start: bytes) -> bool:
         matches = bool(self.magic and re.match(self.magic, start, re.DOTALL))
@@ -67,6 +71,12 @@ FORMATS = (
         "formats.hugging_face.dataset:open_dataset",
         holds=_is_hugging_face,
         markers=(("state.json", "dataset_info.json"), ("dataset_dict.json",)),
+        keys=("split",),
+    ),
+    Format(
+        "deepmd",
+        "formats.deepmd.store:open_systems",
+        finder="formats.deepmd.finding:find_systems",
         keys=("split",),
     ),
     Format(
