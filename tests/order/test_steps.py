@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stepfeed as sf
-from stepfeed.sources import pieces
+from stepfeed.sources import surveys
 
 
 def single(sizes, **settings):
@@ -70,7 +70,7 @@ def test_splitting_loses_no_target(sizes, max_length):
 
 
 def test_a_large_source_is_surveyed_once(monkeypatch):
-    monkeypatch.setattr(pieces, "_CACHED_FROM", 2000)
+    monkeypatch.setattr(surveys, "CACHED_FROM", 2000)
 
     class Counting:
         asked = 0

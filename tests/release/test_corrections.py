@@ -72,7 +72,7 @@ def test_a_correction_excuses_no_edit_to_a_new_state(tmp_path):
     state = next(iter(sf.Feed(recipe_of("file-classes", folder)))).state
     with (folder / "data/classes.jsonl").open("a") as file:
         file.write('{"input_ids": [1, 2], "labels": 0}\n')
-    with pytest.raises(StateError, match="it has other data"):
+    with pytest.raises(StateError, match=r"files were edited: \S+classes.jsonl"):
         sf.Feed(recipe_of("file-classes", folder)).load_state_dict(state)
 
 

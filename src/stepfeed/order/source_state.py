@@ -45,21 +45,19 @@ def restore(
         raise refusal("; ".join(edits))
     sampler, position = with_growth(first.restore(record), record), record["given"][SAMPLES]
     marks, warnings, growth = marks_of(sampler), sampler.warnings(resumed=True), []
-    are_bytes_same = record.get("bytes", marks.get("bytes")) == marks.get(
-        "bytes", record.get("bytes")
-    )
+    are_bytes_same = len({record.get("bytes"), marks.get("bytes")} - {None}) < 2
+    causes = causes_since(record.get("reading", 1), source.dataset.corrections)
     if record["data"] == marks["data"] and are_bytes_same:
         # From version 3 on, a correction may change labels or tokens, and leave every size.
         if causes := causes_since(max(record.get("reading", 1), 2), source.dataset.corrections):
             warnings = [*warnings, f"keeps its place, but gives other samples, since {causes}"]
     elif added := _files_appended(sampler, record):
         sampler, position = after_growth(sampler, position)
-        warnings, growth = [], [f"{added:,} appended file{'s join' if added > 1 else ' joins'} it"]
+        joined = f"{added:,} appended file{'s join' if added > 1 else ' joins'} it"
+        warnings, growth = [], [f"{joined}, and {causes}" if causes else joined]
     elif edits := differences(then, now, ("tokenizer", "chat_template")):
         raise refusal("; ".join(edits))
-    elif are_bytes_same and (
-        causes := causes_since(record.get("reading", 1), source.dataset.corrections)
-    ):
+    elif causes and are_bytes_same:
         sampler, position = first.after_correction(record, position)
         warnings = [f"keeps its place in the epoch, but gives other samples, since {causes}"]
     else:

@@ -109,7 +109,8 @@ def survey_key(
     if key is None or not len(rows):
         return None
     # The probe guards against a store whose fingerprint stays when its sizes change.
-    probe = sizes[rows_at(rows, np.arange(_PROBES) * (len(rows) // _PROBES))].tolist()
+    count = min(_PROBES, len(rows))
+    probe = sizes[rows_at(rows, np.arange(count) * (len(rows) // count))].tolist()
     return digest(kind, key, len(rows), probe, *settings)
 
 

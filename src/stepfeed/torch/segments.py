@@ -125,11 +125,11 @@ def _attention(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     rows, _, width, _ = query.shape
-    boundaries = options.get("cu_seq_lens_q")
+    if (boundaries := options.get("cu_seq_lens_q")) is None:
+        boundaries = torch.tensor([0, width])
     if unbuilt := isinstance(attention_mask, _UnbuiltMask):
-        boundaries = torch.tensor([0, width]) if boundaries is None else boundaries
         edges, masked = attention_mask.segments(boundaries)
-    elif boundaries is None or len(boundaries) == 2:
+    elif len(boundaries) == 2:
         edges = [0, width]
     else:
         edges = sorted(set(boundaries.tolist()))
