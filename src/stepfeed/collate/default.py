@@ -20,12 +20,13 @@ def collate_default(samples: Sequence[Any], names: Samples, micro: MicroBatch) -
     """Lay `TokenRow`s out as `micro` says, and stack any other samples."""
     if isinstance(samples[0], TwoRows):  # the feed lets no other samples join them
         return _collate_twofold(samples, names, micro)
-    are_tokens = [isinstance(sample, TokenRow) for sample in samples]
-    if not all(are_tokens) and any(isinstance(sample, Frame) for sample in samples):
+    kinds = set(map(type, samples))
+    if Frame in kinds:
         return collate_frames(samples, names, micro)
-    if not any(are_tokens):
+    if TokenRow not in kinds:
         return stack_samples(samples)
-    if not all(are_tokens):
+    if len(kinds) > 1:
+        are_tokens = [isinstance(sample, TokenRow) for sample in samples]
         raise DataError(
             f"{names[are_tokens.index(True)]} is tokens and {names[are_tokens.index(False)]} is "
             "not, so they cannot share a micro-batch: give the feed a `collate`, or take each "

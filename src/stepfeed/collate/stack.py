@@ -28,7 +28,9 @@ def stack_field(values: Sequence[Any]) -> Any:
     """Stack one value of each sample, field by field if they have fields."""
     first = values[0]
     if isinstance(first, Mapping):
-        if all(isinstance(value, Mapping) and value.keys() == first.keys() for value in values):
+        are_mappings = all(issubclass(kind, Mapping) for kind in set(map(type, values)))
+        names = first.keys()
+        if are_mappings and all(value.keys() == names for value in values):
             return {name: stack_field([value[name] for value in values]) for name in first}
     elif isinstance(first, tuple):
         if all(isinstance(value, tuple) and len(value) == len(first) for value in values):

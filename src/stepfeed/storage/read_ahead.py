@@ -73,10 +73,13 @@ def always_in_order(array: Any) -> None:
 
 def page_runs(addresses: Ints, sizes: Ints) -> Spans:
     """Return the runs of whole pages that hold some spans, in order and with none twice."""
+    begins, ends = (
+        addresses & -mmap.PAGESIZE,
+        (addresses + sizes + mmap.PAGESIZE - 1) & -mmap.PAGESIZE,
+    )
     wanted = np.flatnonzero(sizes > 0)
-    wanted = wanted[addresses[wanted].argsort()]
-    begins = addresses[wanted] & -mmap.PAGESIZE
-    ends = np.maximum.accumulate((addresses + sizes + mmap.PAGESIZE - 1)[wanted] & -mmap.PAGESIZE)
+    wanted = wanted[begins[wanted].argsort(kind="stable")]  # it is quick on a scan's sorted runs
+    begins, ends = begins[wanted], np.maximum.accumulate(ends[wanted])
     starts_run = begins > np.append(-1, ends[:-1])
     return begins[starts_run], ends[np.roll(starts_run, -1)] - begins[starts_run]
 

@@ -123,9 +123,9 @@ class TokenReader:
                 raise DataError(f"there is no row {rows[worst]} among {count:,} rows")
             missing = np.flatnonzero(headers == 0)
             keys = numbers[missing] << 32 | shards[missing]
-            keys, key_of = np.unique(keys, return_inverse=True)
-            opened = [self._stores[key >> 32][key % 2**32].address for key in keys.tolist()]
-            headers[missing] = np.take(opened, key_of)
+            distinct = np.unique(keys[np.diff(keys, prepend=-1) != 0])  # a scan has long runs
+            opened = [self._stores[key >> 32][key % 2**32].address for key in distinct.tolist()]
+            headers[missing] = np.take(opened, distinct.searchsorted(keys))
         return locations
 
     def _locate(self, locations: Ints) -> Ints:
