@@ -155,6 +155,10 @@ def show(
         _print_json(found)
     else:
         print_step(found, full)
+        if state is None:
+            print(
+                "\nIf the run was edited or steered before this step, add --state.", file=sys.stderr
+            )
 
 
 @app.command(epilog=_examples("find recipe.yaml --source books --row 812"))

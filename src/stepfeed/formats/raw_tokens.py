@@ -1,5 +1,6 @@
 """Files that are one flat array of tokens, read in place: `.bin`, `.npy` and the like."""
 
+import logging
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -57,6 +58,7 @@ def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
     """A sample is a row of a table, a document by datatrove's index or up to `eos`, or a file."""
     files = datatrove.token_files(files)
     arrays = [_array_in(file, settings) for file in files]
+    _check_vocabulary(arrays[0], settings)
     digests = list(map(sampled_digest, files))
     indexes = [array.ends for array in arrays if array.ends is not None]
     index_digests = [array.ends and sampled_digest(array.ends) for array in arrays]
@@ -115,6 +117,21 @@ def _array_in(file: File, settings: ReadSettings) -> _Array:
     if array.width is not None and settings.eos is not None:
         raise SettingError(f"{source} is a table, with a sample in each row: remove `eos`")
     return array
+
+
+def _check_vocabulary(array: _Array, settings: ReadSettings) -> None:
+    """Warn of tokens that another tokenizer than the recipe's must have made."""
+    if settings.tokenizer is None:
+        return
+    from stepfeed.tokenization.tokenizer import load_tokenizer
+
+    known = load_tokenizer(settings.tokenizer, settings.cache).vocab_size
+    first = array.file.read(array.begin, min(array.length, 1 << 15) * array.dtype.itemsize)
+    if (largest := int(np.frombuffer(first, array.dtype).max(initial=0))) >= known:
+        logging.getLogger("stepfeed").warning(
+            f"stepfeed: source {settings.source!r}: {array.file} has the token {largest:,}, and "
+            f"the recipe's tokenizer has only {known:,}: set `tokenizer` to the one that made it"
+        )
 
 
 def _check_type(tokens: NDArray[Any], source: str) -> None:

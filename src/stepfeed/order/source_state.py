@@ -31,9 +31,11 @@ def restore(
     source = first.source
 
     def refusal(reason: str) -> StateError:
+        risks = risks_of_reset(source)
         return StateError(
             f"source {source.name!r} cannot go on from this state: {reason}. Undo that, or start "
-            f"the source again with load_state_dict(state, reset=[{source.name!r}])"
+            f"the source again with load_state_dict(state, reset=[{source.name!r}]), this once"
+            + (f". Then {risks}" if risks else "")
         )
 
     views = record.get("views", {})
@@ -77,6 +79,21 @@ def marks_of(sampler: Sampler) -> dict[str, Any]:
     if source.view_settings:
         marks["views"] = dict(source.view_settings)
     return marks | sampler.marks()
+
+
+def is_unchanged(first: Sampler, record: dict[str, Any]) -> bool:
+    marks = marks_of(first)
+    return all(record.get(key) == marks.get(key) for key in ("data", "rules", "views"))
+
+
+def risks_of_reset(source: OpenSource) -> str:
+    """`holdout` and `exclude` go by row numbers, which other data gives to other rows."""
+    risks = {
+        "rows that were trained on may be held out, and the reverse": "holdout"
+        in source.view_settings,
+        "`exclude` may name other rows than it did": bool(source.spec.exclude),
+    }
+    return "; ".join(risk for risk, applies in risks.items() if applies)
 
 
 def note_files(samplers: Iterable[Sampler]) -> None:

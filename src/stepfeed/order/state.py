@@ -1,5 +1,6 @@
 """A cursor as plain JSON, and back again under the same recipe or an edited one."""
 
+import logging
 from collections.abc import Collection, Iterable
 from copy import deepcopy
 from dataclasses import replace
@@ -16,6 +17,7 @@ from stepfeed.order.cursor import MEASURE, SAMPLES, Cursor
 from stepfeed.order.describe import describe, differences
 from stepfeed.order.history import history_of, periods_of, with_period
 from stepfeed.order.order import Order
+from stepfeed.order.resume_warnings import resume_warnings
 from stepfeed.order.samplers import SAMPLERS
 from stepfeed.order.source_state import FIXED, marks_of, restore
 from stepfeed.recipe.model import Group, Recipe, Source
@@ -94,6 +96,8 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, lis
     history, seen = history_of(saved.pop("history", ())), saved.pop("seen_at_edit", None)
     reset = _sources_to_reset(order, saved, reset)
     cursor, changes = resume(order, saved, reset)
+    for warning in resume_warnings(order, saved, reset, cursor, changes):
+        logging.getLogger("stepfeed").warning(f"stepfeed: {warning}")
     if changes and (now := snapshot(order, cursor)) != saved:
         if history or max(format_of(saved), format_of(now)) > 1:
             history = with_period(history, saved, reset)

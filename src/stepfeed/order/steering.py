@@ -109,9 +109,9 @@ class Steering:
 
     def at(self, step: int, tokens: int, most: int = 1) -> tuple[Floats, list[int], int]:
         """Return a step's weights and `sizes`, and for how many steps, up to `most`, they hold."""
-        if not self._schedules:
+        if not self.schedules:
             return self.fixed_weights, [int(size.curve) for size in self.sizes], most  # type: ignore[arg-type]
-        if any(each.unit == "tokens" for each in self._schedules):
+        if any(each.unit == "tokens" for each in self.schedules):
             most = 1
         # Always on arrays, since NumPy may round a lone number otherwise.
         moments = {
@@ -119,7 +119,7 @@ class Steering:
             "tokens": np.array([float(tokens)]),
         }
         values: dict[Curve, Any] = {}
-        for schedule in self._schedules:
+        for schedule in self.schedules:
             ahead = schedule.curve(moments[schedule.unit][:most])
             values[schedule] = float(ahead[0])
             if most > 1 and (changes := ahead != ahead[0]).any():
@@ -151,7 +151,7 @@ class Steering:
             0 if isinstance(each, Schedule) else each for each in weights
         ]
         curves = (*weights, *(size.curve for size in self.sizes))
-        self._schedules = [each for each in curves if isinstance(each, Schedule)]
+        self.schedules = [each for each in curves if isinstance(each, Schedule)]
 
     def _temperature_factors(self, recipe: Recipe, measures: Sequence[Measure]) -> Floats:
         tree = self.tree

@@ -6,7 +6,7 @@ all. Other schedules are checked as the run goes.
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -17,9 +17,9 @@ from stepfeed._types import Floats
 from stepfeed.order.cursor import SAMPLES, Cursor
 from stepfeed.order.order import Order
 from stepfeed.order.samplers.base import ENDLESS, NotReadyError, Sampler
-from stepfeed.order.steering import Curve, StepSize, as_count
+from stepfeed.order.steering import Curve, StepSize, as_count, curve
 from stepfeed.recipe.length import has_length
-from stepfeed.schedules._schedule import Schedule
+from stepfeed.schedules._schedule import LengthNeededError, Schedule
 
 MANY_EPOCHS = 4  # about where repeating data stops paying, for language models
 
@@ -33,11 +33,31 @@ def validate(order: Order, cursor: Cursor) -> None:
     check_step_sizes(order, cursor)
     check_data_lasts(order, cursor)
     _warn_of_repeats(order, cursor)
+    tokens, size = order.recipe.tokens, order.recipe.tokens_per_step
+    if tokens and isinstance(size, int):  # two steps in a row hold more than one step's size
+        for warning in late_schedules(order, 2 * tokens // size + 1):
+            log.warning(f"stepfeed: {warning}")
     for sampler in cursor.samplers:
         if not sampler.source.dataset.knows_targets:  # the others were checked when they opened
             sampler.source.check_cuts()
         for warning in sampler.warnings(resumed=False):
             log.warning(f"stepfeed: source {sampler.source.name!r} {warning}")
+
+
+def late_schedules(order: Order, steps: int) -> Iterator[str]:
+    """Warn of schedules on steps whose points were likely meant as tokens, in a run of `tokens`."""
+    recipe = order.recipe
+    schedules: list[Curve] = list(order.steering.schedules)
+    if recipe.tokens is None:
+        return
+    with suppress(LengthNeededError):  # then it fits the run
+        schedules.append(0 if recipe.lr is None else curve(("lr",), recipe.lr))
+    for each in schedules:
+        if _is_predictable(each) and (last := max(getattr(each, "turns", ()), default=0)) > steps:
+            yield (
+                f"the schedule {each!r:.80} turns at step {last:,.0f}, which the run never "
+                "reaches: if that is a count of tokens, give it `unit: tokens`"
+            )
 
 
 def check_step_sizes(order: Order, cursor: Cursor) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from stepfeed._counts import expand
 from stepfeed._limits import MAX_WHERE_CHARACTERS, MAX_WHERE_DEPTH, MAX_WHERE_TERMS
 from stepfeed.errors import SettingError
 
@@ -12,7 +13,7 @@ _COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 _KEYWORDS = ("and", "or", "not", "in", "true", "false", "is", "null", "none")
 _NAME = r"[^\W\d]\w*(?:\.\w+)*"
 _TOKEN = re.compile(
-    rf"""\s*(?:(?P<number>(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.]))
+    rf"""\s*(?:(?P<number>(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d+|[KMBT])?(?![\w.]))
     |(?P<name>{_NAME})|(?P<quoted>`[^`]+`)|(?P<text>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")
     |(?P<sign>[=!<>]=|<>|&&|\|\||\w+|\S))""",
     re.VERBOSE | re.DOTALL,
@@ -23,7 +24,7 @@ _ADVICE = {
     **dict.fromkeys(("!", "~"), "write `not`"),
     **dict.fromkeys(("'", '"', "`"), "close the quote"),
     **dict.fromkeys("\u2018\u2019\u201c\u201d", "use straight quotes"),
-    **dict.fromkeys(("is", "null", "none"), "a comparison leaves out rows whose field is null"),
+    **dict.fromkeys(("is", "null", "none"), "write `field is null` or `field is not null`"),
     "=": "write ==",
     "<>": "write !=",
 }
@@ -52,6 +53,8 @@ class Node(NamedTuple):
                 return "size"
             case "in":
                 return f"{parts[0]} in [{', '.join(sorted(set(map(_literal, self.value))))}]"
+            case "is null":
+                return f"{parts[0]} is null"
             case "not" | "-":
                 return f"{self.op} {parts[0]}"
         return f" {self.op} ".join(parts)
@@ -116,6 +119,12 @@ class _Parser:
 
     def _test(self) -> Node:
         left, tests = self._sum(), []
+        if self._take("is"):
+            is_not = self._take("not")
+            if not self._take("null", "none"):
+                raise self._unexpected(_ADVICE["is"])
+            test = Node("is null", (left,))
+            return Node("not", (test,)) if is_not else test
         if self._take("not"):
             self.expect("in")
             return Node("not", (Node("in", (left,), self._list()),))
@@ -168,6 +177,10 @@ class _Parser:
         self._advance()
         if kind == "text":
             return re.sub(r"""\\(['"\\])""", r"\1", text[1:-1])
+        if text[-1] in "KMBT":
+            if isinstance(count := expand(text.lstrip("+-")), str):
+                raise SettingError(f"has the count {text:.20}: write it as 1.5K, or in full")
+            text = f"{sign}{count}"
         if not abs(number := float(text)) < 1e308:
             raise SettingError(f"has the number {text:.20}, which is too large: lower it")
         if abs(number) >= 2**63 or not number.is_integer():

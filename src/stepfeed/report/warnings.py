@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stepfeed.order.validation import MANY_EPOCHS
+from stepfeed.order.validation import MANY_EPOCHS, late_schedules
 from stepfeed.report.figures import BatchingFigures, RateFigures, SourceFigures
 from stepfeed.report.replay import Replay
 from stepfeed.sources.source import OpenSource
@@ -24,6 +24,7 @@ def find_warnings(
     unreached = [step for step in replay.order.recipe.skip_steps if step > steps - 1]
     if unreached and replay.is_complete and replay.ran_out is None:
         yield f"skip_steps has step {unreached[0]:,}, and the run ends before it: check the number"
+    yield from late_schedules(replay.order, steps) if replay.is_complete else ()
     for source in replay.order.sources if steps else ():
         figures = sources[source.name]
         yield from source.warnings
@@ -55,7 +56,8 @@ def _of_source(source: SourceFigures, opened: OpenSource, steps: int) -> Iterato
         yield f"is repeated {source.epochs:,.1f} times: lower its weight, or add data"
     if source.reuse is not None and source.reuse > _MUCH_REUSE:
         yield f"reuses each sample {source.reuse:,.1f} times: lower `samples`, or raise `stride`"
-    if source.ends_at is not None and source.ends_at + 1 < _EARLY * steps:
+    ends_early = source.ends_at is not None and source.ends_at + 1 < _EARLY * steps
+    if ends_early and opened.recipe.part == "train":
         yield (
             f"ends early, at step {source.ends_at:,} of {steps:,}, and the mix changes there: "
             "give it more data, or less weight"

@@ -169,7 +169,7 @@ class _Rate:
             raise KeyedError(
                 ("warmup_ratio" if "warmup_ratio" in warmup else "warmup_steps",),
                 f"a warm-up of {self.warmup:,} does not end within the run's {self.steps:,} "
-                "steps: shorten it",
+                "steps: shorten it, or give the schedule `unit: tokens` if it counts those",
             )
 
     def span(self, needed_by: str) -> int:

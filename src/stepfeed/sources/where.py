@@ -53,6 +53,10 @@ class Evaluation:
             case "+":
                 terms = [self._of_kind(each, NUMBER) for each in node.operands]
                 return Values(NUMBER, reduce(_add, (t.data for t in terms)), _any_null(terms))
+            case "is null":
+                inner = self._value(node.operands[0])
+                is_null = np.full(len(inner.data), inner.kind is None)
+                return Values(BOOLEAN, is_null if inner.nulls is None else inner.nulls)
             case "in":
                 return self._is_in(node.operands[0], node.value)
         return self._compared(node.op, *node.operands)
