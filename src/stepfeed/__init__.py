@@ -16,6 +16,7 @@ _HOMES = {
     "Plan": "batching.plan",
     "Recipe": "recipe.model",
     "SampleId": "_samples",
+    "SkipSample": "errors",
     "Source": "recipe.model",
     "Step": "feed.step",
     "StepfeedError": "errors",
@@ -42,6 +43,7 @@ __all__ = [
     "Plan",
     "Recipe",
     "SampleId",
+    "SkipSample",
     "Source",
     "Step",
     "StepfeedError",
@@ -66,7 +68,7 @@ if _TYPE_CHECKING:
     from stepfeed.batching.plan import Plan, plan_step
     from stepfeed.batching.take import put_back, take
     from stepfeed.batching.updates import plan_updates
-    from stepfeed.errors import StepfeedError
+    from stepfeed.errors import SkipSample, StepfeedError
     from stepfeed.feed.feed import Feed
     from stepfeed.feed.step import Batch, Step
     from stepfeed.recipe.model import Blend, Group, Recipe, Source, Window

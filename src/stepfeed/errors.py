@@ -53,6 +53,13 @@ class WorkerError(StepfeedError, RuntimeError):
     """Reading or collating a sample failed, or a background worker died."""
 
 
+class SkipSample(Exception):  # noqa: N818  (a signal, as StopIteration is)
+    """Raise it in a source's `transform` or in a dataset, to train on without that sample.
+
+    Its message, if any, is logged as the reason.
+    """
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return the advice for a name that is not one of `choices`.
 
@@ -68,4 +75,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 def failure(doing: str, error: Exception) -> WorkerError:
     """Return the error for the user's own code, which failed while `doing` something."""
+    if isinstance(error, SkipSample):
+        return WorkerError(
+            f"{doing} raised {error!r}, where no sample can be skipped: raise it in the source's "
+            "`transform`, or in a dataset that is not read for its sizes or its text"
+        )
     return WorkerError(f"{doing} failed with {type(error).__name__}: {error}")

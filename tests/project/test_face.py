@@ -19,7 +19,7 @@ def imported_after(code):
 
 
 def test_the_public_names():
-    assert sf.__all__ == dir(sf) == sorted([*RELEASED.split(), "Group"])
+    assert sf.__all__ == dir(sf) == sorted([*RELEASED.split(), "Group", "SkipSample"])
     assert all(getattr(sf, name).__doc__ for name in sf.__all__)
 
 

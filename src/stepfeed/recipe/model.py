@@ -104,6 +104,12 @@ class Source(Settings):
     bad_records: Literal["error", "skip"] = Field(
         default="error", description="Stop at a bad record, or count it and go on."
     )
+    transform: values.Function | None = Field(
+        default=None, description="In Python only: a function of a sample, run as it is read."
+    )
+    max_skipped: values.Share = Field(
+        default=0.01, description="The share of samples that may raise SkipSample, after ten."
+    )
 
     def __init__(self, data: Any = None, **settings: Any) -> None:
         super().__init__(data=data, **settings)

@@ -168,6 +168,15 @@ def _name_or_function(value: Any) -> Any:
     raise ValueError(f"must be a name or a function of a sample, not {reprlib.repr(value)}")
 
 
+def _function(value: Any) -> Any:
+    if callable(value):
+        return value
+    raise ValueError(
+        f"must be a function of a sample, not {reprlib.repr(value)}: a recipe file runs no code, "
+        "so give it in Python"
+    )
+
+
 def _sizes(value: Any) -> Any:
     if callable(value) or isinstance(value, str):
         return _name_or_function(value)
@@ -237,4 +246,6 @@ Name = Annotated[str, Field(min_length=1)]
 TokenType = Annotated[str, *checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
 Measure = Annotated[str | Callable[[Any], float], *checked(_name_or_function, TEXT)]
 Sizes = Annotated[Any, *checked(_sizes, TEXT, {"type": "array", "items": {"type": "integer"}})]
+Function = Annotated[Callable[..., Any], *checked(_function, {"type": "null"})]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Tokenizer = Annotated[Any, *checked(_tokenizer, TEXT)]
