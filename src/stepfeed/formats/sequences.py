@@ -14,7 +14,7 @@ from stepfeed._digest import digest
 from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.collate.tokens import ids_of, is_token_sample, shifted_sizes
-from stepfeed.errors import DataError, SettingError, failure
+from stepfeed.errors import DataError, SettingError, SkipSample, failure
 from stepfeed.formats.fingerprints import column_digest, samples_digest, spread_rows
 from stepfeed.formats.in_memory import (
     count_tokens,
@@ -23,7 +23,7 @@ from stepfeed.formats.in_memory import (
     shape_in_memory,
     with_tokens,
 )
-from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.dataset import Dataset, Skipped, or_skipped
 from stepfeed.stores.protocol import Column, Constant
 from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE
 
@@ -43,6 +43,7 @@ class SequenceStore:
         self._source = source
         self._length = len(data)
         self._takes_seed = has_parameter(data.__getitem__, "seed")
+        self._unmeasured: dict[int, str] = {}  # rows that were skipped in a scan, and why
         if not self._length:
             raise DataError(f"source {source!r} has no samples: give it some, or remove it")
 
@@ -51,6 +52,8 @@ class SequenceStore:
 
     def read_one(self, row: int, seed: int = 0) -> Any:
         try:
+            if row in self._unmeasured:
+                raise SkipSample(self._unmeasured[row])
             return self.data.__getitem__(row, seed=seed) if self._takes_seed else self.data[row]
         except Exception as error:
             raise failure(f"reading source {self._source!r}, row {row}", error) from error
@@ -61,6 +64,15 @@ class SequenceStore:
     def batches(self, size: int = _ROWS_A_BATCH) -> Iterator[list[Any]]:
         for first in range(0, len(self), size):
             yield list(map(self.read_one, range(first, min(first + size, len(self)))))
+
+    def measurable(self, stand_in: Any) -> Iterator[list[Any]]:
+        """Yield all samples. A skipped one is planned as `stand_in`, so it stays skipped."""
+        for first in range(0, len(self), _ROWS_A_BATCH):
+            rows = range(first, min(first + _ROWS_A_BATCH, len(self)))
+            read = {row: or_skipped(self.read_one, row) for row in rows}
+            skipped = {row: each.reason for row, each in read.items() if isinstance(each, Skipped)}
+            self._unmeasured |= skipped
+            yield [stand_in if row in skipped else each for row, each in read.items()]
 
     def as_dataset(self, head: Sequence[Any], identify: Callable[[Column], str]) -> Dataset:
         dataset = replace(Dataset.of(self, self._source), head=head, identify=identify)
@@ -84,10 +96,12 @@ def open_sequence(given: Any, settings: ReadSettings) -> Dataset:
     own_key = getattr(data, "fingerprint", None)
     key = digest(own_key, len(data)) if isinstance(own_key, str) else None
     is_cheap = type(data) in _PLAIN or data is not given
-    first, *_ = head = next(store.batches(RECORDS_THAT_DECIDE if is_cheap else 1))
+    head_row, head = Dataset.of(store, settings.source).first_unskipped(0)
+    first, *_ = head = next(store.batches(RECORDS_THAT_DECIDE)) if is_cheap else head
+    measurable = partial(store.measurable, first)
 
     def content() -> str:
-        return key or samples_digest(row for batch in store.batches() for row in batch)
+        return key or samples_digest(row for batch in measurable() for row in batch)
 
     shape = shape_in_memory(head, settings)
     names = {name for sample in head if isinstance(sample, Mapping) for name in sample}
@@ -100,7 +114,7 @@ def open_sequence(given: Any, settings: ReadSettings) -> Dataset:
     is_scanned = is_in_place and settings.sizes is None
     identify = partial(_fingerprint, store, key, is_scanned)
     dataset = store.as_dataset(data if type(data) in (list, tuple) else head, identify)
-    dataset = replace(dataset, is_cacheable=key is not None)
+    dataset = replace(dataset, is_cacheable=key is not None, head_row=head_row)
     if not is_scanned:
         _check_records(data, first, settings)
         return dataset
@@ -108,7 +122,7 @@ def open_sequence(given: Any, settings: ReadSettings) -> Dataset:
     if isinstance(data, np.ndarray) and data.ndim == 2:
         sizes = Constant(data.shape[1])
         return replace(dataset, given_sizes=sizes, count_targets=shifted_sizes, fields=fields)
-    counts = count_tokens(store.batches, fields, settings, key)
+    counts = count_tokens(measurable, fields, settings, key)
     return with_tokens(dataset, fields, counts, content, settings)
 
 
@@ -163,7 +177,8 @@ def _probes(store: SequenceStore, is_scanned: bool) -> Iterator[Any]:
         for sample in map(store.read_one, rows):
             yield sample.flat[:4096] if isinstance(sample, np.ndarray) else sample  # to be quick
     elif is_scanned:
-        readings = {samples_digest(ids_of(store.read_one(row)) for row in rows) for _ in range(2)}
+        read = partial(or_skipped, store.read_one)
+        readings = {samples_digest(ids_of(read(row)) for row in rows) for _ in range(2)}
         if len(readings) == 1:
             yield from readings
 

@@ -23,7 +23,7 @@ from stepfeed.collate.tokens import (
 )
 from stepfeed.collate.twofold import TwoRows
 from stepfeed.errors import BadRecordError, DataError, SettingError
-from stepfeed.stores.dataset import Dataset
+from stepfeed.stores.dataset import Dataset, Skipped
 
 
 class _Kind(NamedTuple):
@@ -148,20 +148,23 @@ class Contents:
             return stops - starts
         if not labelled:
             return shifted_sizes(rows, starts, stops)
-        pieces = zip(
-            self._dataset.read(rows), rows.tolist(), map(slice, starts, stops), strict=True
-        )
-        rows_cut = (self._row(fields, each, row, False).select(span) for each, row, span in pieces)
-        return np.fromiter((each.targets for each in rows_cut), np.int64, len(rows))
+        counts = np.zeros(len(rows), np.int64)
+        for place, sample in enumerate(self._dataset.read_or_skip(rows)):
+            if not isinstance(sample, Skipped):
+                tokens = self._row(fields, sample, int(rows[place]), False)
+                counts[place] = tokens.select(slice(starts[place], stops[place])).targets
+        return counts
 
     def _kind_of(self, row: int, *sample: Any) -> _Kind:
         """A row, and perhaps its sample, will do to start from if none has been seen."""
         if self._kind is None:
             dataset = self._dataset
             if dataset.head is not None:
-                self._kind = self._decided(0, dataset.head)
+                self._kind = self._decided(dataset.head_row, dataset.head)
             else:
-                self._kind = self._looked_at(row, sample or dataset.read(np.array([row])))
+                self._kind = self._looked_at(
+                    *(row, sample) if sample else dataset.first_unskipped(row)
+                )
         return self._kind
 
     def _looked_at(self, row: int, samples: Sequence[Any]) -> _Kind:
@@ -172,7 +175,7 @@ class Contents:
         if dataset.grows:  # its first rows may be gone
             kind = self._decided(row, samples)._replace(has_labels=True)
         else:
-            kind = self._decided(0, dataset.first_samples(1))
+            kind = self._decided(*dataset.first_unskipped(0))
         if kind.counts_tokens and kind.has_labels:
             logging.getLogger("stepfeed").warning(
                 f"stepfeed: source {dataset.name!r} may have labels, so every rank reads every "

@@ -4,19 +4,36 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from stepfeed._corrections import Correction
 from stepfeed._types import Ints
 from stepfeed.collate.fields import SAMPLES_THAT_DECIDE, TokenFields, may_be_per_token
-from stepfeed.errors import DataError, StepfeedError, failure
+from stepfeed.errors import DataError, SkipSample, StepfeedError, failure
 from stepfeed.stores.file_list import FileList
 from stepfeed.stores.protocol import Column, RecordScan, RowList, Store
 from stepfeed.stores.tokens import TokenStore
 
 _EPISODE_METHODS = ("episode_count", "episode_rows", "episodes_of")
+_MOST_TRIED = 10_000  # skipped rows, in search of one sample
+
+
+class Skipped(NamedTuple):
+    """Stands in the place of a sample for which the user's code raised `SkipSample`."""
+
+    reason: str
+
+
+def or_skipped(read: Callable[..., Any], *arguments: Any) -> Any:
+    """Return what `read` does, or `Skipped` if it fails because of a `SkipSample`."""
+    try:
+        return read(*arguments)
+    except StepfeedError as error:
+        if not isinstance(error.__cause__, SkipSample):
+            raise
+        return Skipped(str(error.__cause__))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +61,7 @@ class Dataset:
 
     # What its samples are, if that is known before a step needs one.
     head: Sequence[Any] | None = None  # the first samples
+    head_row: int = 0  # that of the first, which is later if some were skipped
     fields: TokenFields | None = None
     closing: tuple[int, ...] = ()  # the tokens with which the tokenizer ended every row
 
@@ -111,7 +129,29 @@ class Dataset:
         return samples
 
     def first_samples(self, count: int) -> list[Any]:
-        return self.read(np.arange(min(count, len(self))))
+        samples = self.read_or_skip(np.arange(min(count, len(self))))
+        kept = [each for each in samples if not isinstance(each, Skipped)]
+        return kept if kept or not samples else self.first_unskipped(0)[1]
+
+    def read_or_skip(self, rows: Ints) -> list[Any]:
+        """Read, with `Skipped` for each row at which the store raises `SkipSample`."""
+        samples: list[Any] | Skipped = or_skipped(self.read, rows)
+        if not isinstance(samples, Skipped):
+            return samples
+        if len(rows) == 1:
+            return [samples]
+        return [self.read_or_skip(row)[0] for row in rows[:, None]]
+
+    def first_unskipped(self, start: int) -> tuple[int, list[Any]]:
+        """Return the first row from `start` on, and around, that can be read; and its sample."""
+        for row in range(start, start + min(len(self), _MOST_TRIED)):
+            samples = self.read_or_skip(np.array([row % len(self)]))
+            if not isinstance(samples[0], Skipped):
+                return row % len(self), samples
+        raise DataError(
+            f"{self.describe(start)} raised SkipSample, as did every row tried after it, so its "
+            f"samples are unknown: mend the data ({samples[0].reason or 'no reason was given'})"
+        )
 
     def token_fields(
         self, samples: Sequence[Any], keep: Mapping[str, str | None] | None, *, as_given: bool

@@ -30,6 +30,7 @@ def select(parent: Dataset, rows: Ints, fingerprint: str, **losses: int) -> Data
         read_spans=through(parent.read_spans),
         read_one=through(parent.read_one),
         scan_records=None,
+        head_row=0,
     )
     return view if parent.head is None else replace(view, head=view.first_samples(1))
 
