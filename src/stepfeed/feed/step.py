@@ -3,11 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from stepfeed._samples import Samples
 from stepfeed._types import Floats, Ints
 from stepfeed.order.samplers.windows import WindowView
+
+if TYPE_CHECKING:
+    from stepfeed.feed.skips import StepSkips
 
 
 @dataclass(eq=False)
@@ -46,6 +52,20 @@ class Step:
     _windows: Callable[[], dict[str, WindowView]] = field(repr=False)
     _metrics: Callable[[], dict[str, float]] = field(repr=False)
     _state: Callable[[], dict[str, Any]] = field(repr=False)
+    _skips: "StepSkips | None" = field(default=None, init=False, repr=False)  # if any can be
+
+    @property
+    def skipped(self) -> NDArray[np.bool_]:
+        """Whether each of `samples` was skipped: by this rank, or after `settle` by any."""
+        return np.zeros(len(self.samples), bool) if self._skips is None else self._skips.skipped
+
+    def settle(self, skipped: Any) -> None:
+        """Take every rank's `skipped`, stacked, and make the weights a mean over the rest.
+
+        Only a loop on several ranks that does not use `stepfeed.torch` needs to call it.
+        """
+        if self._skips is not None:
+            self._skips.settle(self, skipped)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled step has its figures, and not the whole feed that they come from."""
