@@ -12,9 +12,10 @@ from stepfeed._samples import EPOCH, ROW, Samples
 from stepfeed._types import IGNORED, Ints
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.collate.tokens import TokenRow
-from stepfeed.feed.loader import Loader, Watcher
+from stepfeed.feed.loader import Loader, Watcher, map_unskipped
 from stepfeed.sources.contents import Contents
 from stepfeed.sources.documents import Documents
+from stepfeed.stores.dataset import Skipped
 
 
 class ConcatLoader(Loader):
@@ -30,10 +31,13 @@ class ConcatLoader(Loader):
         parts = samples[spans.samples]
         parts.table[:, ROW:EPOCH] = np.column_stack([spans.rows, spans.starts, spans.stops])
         pieces, rows = super().load(parts, watch), spans.rows.tolist()
-        documents = list(map(self._contents.collatable, pieces, rows, parts.sizes.tolist()))
+        documents = map_unskipped(self._contents.collatable, pieces, spans.rows, parts.sizes)
         loaded = []
         for first, stop in pairwise([*np.flatnonzero(spans.offsets == 0).tolist(), len(rows)]):
             own = documents[first:stop]
+            if skipped := [each for each in own if isinstance(each, Skipped)]:
+                loaded.append(skipped[0])
+                continue
             row = self._documents.joined(own, rows[first:stop])
             loaded.append(row if self._gives_rows else self._as_given(row, own, pieces[first]))
         return loaded

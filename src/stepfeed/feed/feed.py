@@ -1,17 +1,20 @@
 """The feed: a recipe's steps, laid out and read for one rank."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from threading import Event
 from typing import TYPE_CHECKING, Any, Self
 
 from stepfeed._limits import MAX_RANK_TOKENS, MAX_WORKERS
+from stepfeed._samples import Samples
 from stepfeed.batching.checks import whole_number
 from stepfeed.batching.layout import Layout
+from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.errors import SettingError, UnknownLengthError
 from stepfeed.feed.ranks import check_ranks, resolve_ranks
 from stepfeed.feed.reader import Collate, Reader
+from stepfeed.feed.skips import Skips
 from stepfeed.feed.step import Step
 from stepfeed.feed.step_builder import Planned, StepBuilder, check_layout
 from stepfeed.order import run_length, state
@@ -66,6 +69,7 @@ class Feed:
         check_layout(order, layout)
         note_files(order.start.samplers)
         self._reader = Reader(order, collate)
+        self._skips = Skips(order) if self._reader.may_skip else None
         self._workers: Workers | None = None
         self._length: int | None = None
         self._finished = False
@@ -235,6 +239,8 @@ class Feed:
                 ahead.append(following)
         except Exception as error:  # it will come again when the trainer asks for that step
             _raise_interrupt(error)
+        if self._skips is not None:
+            return self._skips.finish(builder, planned, self._submit), planned.step_range.after
         return builder.finish(planned), planned.step_range.after
 
     def _begin(self) -> StepBuilder:
@@ -252,15 +258,19 @@ class Feed:
             return None
         planned = builder.plan(step_range)
         _check_tokens(self._order, step_range, planned.plan.dp_size)
+        planned.data = self._submit(step_range.samples, planned.micro_batches)
+        return planned
+
+    def _submit(
+        self, samples: Samples, micro_batches: Sequence[MicroBatch]
+    ) -> Callable[[], list[Any]]:
         if not self._worker_count:
-            planned.data = partial(self._reader.read, step_range.samples, planned.micro_batches)
-            return planned
+            return partial(self._reader.read, samples, micro_batches)
         if self._workers is None:
             from stepfeed.feed.workers import Workers
 
             self._workers = Workers(self._reader, self._worker_count)
-        planned.data = self._workers.submit(step_range.samples, planned.micro_batches)
-        return planned
+        return self._workers.submit(samples, micro_batches)
 
     def _stop_workers(self) -> None:
         # This may run as the interpreter exits, when the module's globals are gone.

@@ -1,23 +1,39 @@
 """A rank's micro-batches -> their collated data."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from stepfeed._samples import Samples
+from stepfeed.batching.layout import aligned, most_rows, width_for
 from stepfeed.batching.micro_batch import MicroBatch
+from stepfeed.batching.twofold import side_widths
 from stepfeed.collate.default import collate_default
-from stepfeed.errors import SettingError, StepfeedError, failure, suggest
+from stepfeed.errors import DataError, SettingError, StepfeedError, failure, suggest
 from stepfeed.feed.documents import ConcatLoader, separate_documents
+from stepfeed.feed.dropping import kept_count
 from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
+from stepfeed.feed.transform import Transform
+from stepfeed.feed.twofold import sizes_in_step
 from stepfeed.formats.sequences import has_parameter
 from stepfeed.order.order import Order
 from stepfeed.recipe.tree import within
 from stepfeed.sources.source import OpenSource
+from stepfeed.stores.dataset import Dataset, Skipped
 
 Collate = Callable[..., Any]
+
+
+@dataclass
+class Thinned:
+    """In place of a micro-batch's data, if some of its members were skipped."""
+
+    data: Any  # of the others; None if there are none
+    reasons: dict[int, str]  # by a skipped member's place in the micro-batch
 
 
 class Reader:
@@ -38,7 +54,13 @@ class Reader:
             _loader(source, self.seed, for_default=function is None)
             for source, function in zip(order.sources, self._collates, strict=True)
         ]
-        self._gather = Gather([source.dataset for source in order.sources])
+        self._transforms = {
+            n: Transform(source, source.spec.transform, for_default=self._collates[n] is None)
+            for n, source in enumerate(order.sources)
+            if source.spec.transform is not None
+        }
+        self._sources = order.sources
+        self._gather = Gather([_gatherable(source) for source in order.sources])
         self._separate = {
             n: source.documents
             for n, source in enumerate(order.sources)
@@ -50,7 +72,12 @@ class Reader:
     def runs_python(self) -> bool:
         """Whether any sample passes through code that holds the GIL, bar a growing store's."""
         native = {*self._gather.sources, *self._growing}
-        return any(self._collates) or len(native) < len(self._loaders)
+        return any(self._collates) or bool(self._transforms) or len(native) < len(self._loaders)
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether any sample passes through code that could raise `SkipSample`."""
+        return bool(self._transforms) or any(s.dataset.read_spans is None for s in self._sources)
 
     def read(self, samples: Samples, micro_batches: Sequence[MicroBatch]) -> list[Any]:
         """Return the data of each micro-batch, whose members index `samples`."""
@@ -75,13 +102,15 @@ class Reader:
         ready: Mapping[int, list[Any]] | None = None,
         watch: Watcher | None = None,
     ) -> list[Any]:
-        """Return the samples cut, but not collated. Those of the `ready` sources are given."""
+        """Return each sample cut and transformed, or `Skipped`. `ready` sources are loaded."""
         examples: list[Any] = [None] * len(samples)
         for source, positions in samples.by_source():
             if ready and source in ready:
                 loaded = ready[source]
             else:
                 loaded = self._loaders[source].load(samples[positions], watch)
+            if source in self._transforms:
+                loaded = self._transforms[source].apply(loaded, samples[positions], watch)
             for position, example in zip(positions.tolist(), loaded, strict=True):
                 examples[position] = example
         return examples
@@ -95,6 +124,17 @@ class Reader:
         }
 
     def collate(self, examples: list[Any], names: Samples, micro: MicroBatch) -> Any:
+        """Return a micro-batch's data, as `Thinned` if some of its samples are skipped."""
+        reasons = {n: each.reason for n, each in enumerate(examples) if isinstance(each, Skipped)}
+        if not reasons:
+            return self._collate(examples, names, micro)
+        if not (kept := [n for n in range(len(examples)) if n not in reasons]):
+            return Thinned(None, reasons)
+        rest = names[np.array(kept)]
+        micro = fitted(micro, rest, self._sources)
+        return Thinned(self._collate([examples[n] for n in kept], rest, micro), reasons)
+
+    def _collate(self, examples: list[Any], names: Samples, micro: MicroBatch) -> Any:
         source = names.sources[0]
         collate = self._collates[source]  # the feed lets only sources with one collate mix
         try:
@@ -102,19 +142,50 @@ class Reader:
                 data = collate_default(examples, names, micro)
                 separate_documents(self._separate, names, [micro], [data])
                 return data
-            if self._takes_seeds[source]:
-                return collate(examples, seeds=sample_seeds(names, self.seed))
-            return collate(examples)
+            seeds = {"seeds": sample_seeds(names, self.seed)} if self._takes_seeds[source] else {}
+            data = collate(list(examples), **seeds)
         except Exception as error:
             if collate is None and isinstance(error, StepfeedError):
                 raise
             raise failure(f"collating {list_names(names)}", error) from error
+        if (kept := kept_count(examples, data)) < len(examples):
+            raise DataError(
+                f"`collate` kept {kept:,} of {len(examples):,} samples ({list_names(names)}), but "
+                "the step's mean counts them all: keep each, and raise stepfeed.SkipSample in the "
+                "source's `transform` to leave one out"
+            )
+        return data
 
     def describe(self, source: int, row: int) -> str:
         return self._loaders[source].dataset.describe(row)
 
 
+def fitted(micro: MicroBatch, samples: Samples, sources: Sequence[OpenSource]) -> MicroBatch:
+    """Return a micro-batch like `micro`, in the shape that a plan would give these samples."""
+    layout, made = micro.layout, copy(micro)
+    if kind := sources[samples.sources[0]].contents.twofold:
+        sides = side_widths(sizes_in_step(sources, samples), kind, layout)
+    else:
+        sides = aligned(layout, samples.sizes)[:, None]
+    made.members, made.lengths = np.arange(len(samples)), samples.sizes
+    if layout.packed:
+        made.width = int(width_for(layout, sides.sum()))
+    else:
+        width = width_for(layout, sides.max(axis=0)).sum()
+        made.width = int(width)
+        made.rows = int(most_rows(layout, width)) if layout.widths else len(samples)
+    return made
+
+
+def _gatherable(source: OpenSource) -> Dataset:
+    """The compiled gather makes no sample that a transform could take."""
+    if source.spec.transform is None:
+        return source.dataset
+    return replace(source.dataset, copy_tokens=None, token_store=None)
+
+
 def _loader(source: OpenSource, seed: int, for_default: bool) -> Loader:
+    for_default &= source.spec.transform is None  # which does that part itself
     if source.documents is None:
         return Loader(source.dataset, source.contents, seed, for_default)
     return ConcatLoader(source.documents, source.contents, seed, for_default)

@@ -18,6 +18,7 @@ from stepfeed.torch.tensors import to_device, widened
 from stepfeed.torch.work import Pass, Work
 
 _OF_A_PAIR = " (a sample's two sequences have one loss between them)"
+_IF_DROPPED = ". To leave a sample out, raise stepfeed.SkipSample in its source's `transform`"
 
 
 class MeanLoss(float):
@@ -190,9 +191,12 @@ def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
             )
         return summed * one.scale
     if summed.ndim > 1 or not has_one_a_sample(summed, one):
+        is_short = summed.ndim == 1 and len(summed) < samples
         raise DataError(
             f"{what} has shape {tuple(summed.shape)} for a micro-batch of {samples} samples: "
-            "return its sum, or one sum a sample" + _OF_A_PAIR * (one.sequence_sizes is not None)
+            "return its sum, or one sum a sample"
+            + _OF_A_PAIR * (one.sequence_sizes is not None)
+            + _IF_DROPPED * is_short
         )
     if one.scale is not None:
         return summed[:samples].sum() * one.scale

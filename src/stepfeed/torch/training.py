@@ -19,6 +19,7 @@ from stepfeed.torch.lr import set_lr
 from stepfeed.torch.means import Fractions, MeanLoss, Tally
 from stepfeed.torch.packing import guard_packing
 from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.skips import zero_missing_gradients
 from stepfeed.torch.syncing import with_sync, without_sync
 from stepfeed.torch.work import share_of
 
@@ -84,6 +85,8 @@ def accumulate(
                 objective = tally.add(loss, one) * ranks.gradient_divisor
                 before_backward()
                 backward(objective if scaler is None else scaler.scale(objective))
+    if isinstance(step, Step) and not step.batches:
+        zero_missing_gradients(model)
     return tally.reduce(ranks, Fractions()).divide()
 
 

@@ -1,0 +1,39 @@
+"""Ranks tell each other what they skipped, before a step's first pass."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from stepfeed.feed.step import Batch, Step
+from stepfeed.torch.ranks import Ranks
+
+
+def has_news(step: Step) -> bool:
+    """Return whether this rank knows of skips that the others do not, or has no data to run."""
+    skips = step._skips
+    return skips is not None and (not step.batches or (not skips.is_settled and bool(skips.latest)))
+
+
+def share_skips(step: Step, ranks: Ranks) -> None:
+    """Settle a step, alike on every rank. All call this if any has news."""
+    assert step._skips is not None
+    own = np.flatnonzero(step.skipped), step._skips.latest, len(step.batches)
+    places, latest, slots = zip(*ranks.gather_objects(own), strict=True)
+    skipped = np.zeros(len(step.samples), bool)
+    skipped[np.concatenate(places)] = True
+    step._skips.latest = {source: words for each in latest for source, words in each.items()}
+    step.settle(skipped)
+    if min(slots) < max(slots):  # a rank could read nothing at all, and yet must keep in step
+        lender = slots.index(max(slots))
+        data = ranks.gather_objects(step.batches[-1].data if ranks.rank == lender else None)[lender]
+        step.batches = step.batches or [
+            Batch(data, step.samples[:0], np.zeros(0), 0.0, True, slot == max(slots) - 1)
+            for slot in range(max(slots))
+        ]
+
+
+def zero_missing_gradients(model: nn.Module) -> None:
+    """Leave a model as a step with no targets does, when there was no data to run at all."""
+    for weight in model.parameters():
+        if weight.requires_grad and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
