@@ -13,6 +13,7 @@ from stepfeed.batching.take import take
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.skips import has_news, share_skips
 
 
 class Pass(NamedTuple):
@@ -66,7 +67,8 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         "give every rank the same recipe, data and Layout, and load the same state on each. "
         "Call set_weights on all of them, with the same weights after the same step"
     )
-    _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
+    if _agree(ranks, step.dp_rank, step.dp_size, facts, advice, has_news(step)):
+        share_skips(step, ranks)
     passes = (
         Pass(
             one.data,
@@ -86,6 +88,9 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     if ranks.sharded:  # its ranks check a model together, even if their sources collate otherwise
         packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
     counts = {"samples": len(step.samples), "tokens": step.tokens, "targets": step.targets}
+    if (skipped := step.skipped).any():
+        counts["samples"] -= int(skipped.sum())
+        counts["tokens"] -= int(step.samples.sizes[skipped].sum())
     names, targets = step.samples.names, step._sample_targets
     by_source = (
         np.bincount(step.samples.sources, each, len(names)) for each in (targets, targets > 0)
@@ -119,9 +124,12 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
     return Work(passes, counts | {"targets": int(plan.targets.sum())}, plan.layout.packed)
 
 
-def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:
-    dp_ranks, dp_sizes, *columns = ranks.gather(
-        torch.tensor([dp_rank, dp_size, *facts.values()])
+def _agree(
+    ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str, flag: bool = False
+) -> bool:
+    """Refuse ranks that differ in any of the `facts`. Return whether any has raised its `flag`."""
+    flags, dp_ranks, dp_sizes, *columns = ranks.gather(
+        torch.tensor([flag, dp_rank, dp_size, *facts.values()])
     ).T.tolist()
     if wrong := set(dp_sizes) - {ranks.size}:
         found = f"the step is laid out for dp_size {min(wrong)}, but the model"
@@ -143,3 +151,4 @@ def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advi
         for rank, value in enumerate(values):
             if value != values[0]:
                 raise SettingError(f"rank {rank} has another {fact} than rank 0: {advice}")
+    return any(flags)
