@@ -37,6 +37,9 @@ def print_step(step: dict[str, Any], full: bool) -> None:
             ]
         facts += [f"epoch {sample['epoch']:,}"]
         facts += [f"rank {sample['rank']}, slot {sample['slot']}"] if "rank" in sample else []
+        if sample.get("skipped"):
+            facts += ["skipped" + f": {sample['reason']}" * bool(sample["reason"])]
+            parts = {}
         out.print()
         out.print(printable(" | ".join(facts)), style="cyan", soft_wrap=True)
         for heading, part in parts.items():

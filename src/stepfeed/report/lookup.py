@@ -25,6 +25,7 @@ from stepfeed.order.samplers.base import NotReadyError
 from stepfeed.recipe.tree import within
 from stepfeed.report.past import UnknownStepsError, periods_before
 from stepfeed.sources.source import OpenSource
+from stepfeed.stores.dataset import Skipped
 from stepfeed.tokenization.tokenizer import load_tokenizer
 
 MARKS = "«»"  # around the text that is trained on
@@ -47,8 +48,12 @@ def describe_step(
             "size": sample.stop - sample.start,
             "origin": order.sources[source].dataset.origin(sample.row),
         }
-        | decode(example, _token_row(order.sources[source], example, sample))
-        | _label(order.sources[source], example)
+        | (
+            {"text": "", "skipped": True, "reason": example.reason}
+            if isinstance(example, Skipped)
+            else decode(example, _token_row(order.sources[source], example, sample))
+            | _label(order.sources[source], example)
+        )
         | _documents(order.sources[source], sample)
         for sample, source, example in zip(
             step_range.samples, step_range.samples.sources, examples, strict=True
@@ -192,7 +197,7 @@ def _without_waiting(index: int) -> Iterator[None]:
 
 
 def _token_row(source: OpenSource, example: Any, sample: SampleId) -> TokenRow | TwoRows | None:
-    with suppress(DataError):  # it is for the user's own collate
+    with suppress(DataError, LookupError, TypeError):  # it is for the user's own collate
         row = source.contents.collatable(example, sample.row, sample.stop - sample.start)
         if isinstance(row, TokenRow | TwoRows):
             return row
@@ -210,7 +215,9 @@ def _documents(source: OpenSource, sample: SampleId) -> dict[str, Any]:
 def _label(source: OpenSource, example: Any) -> dict[str, Any]:
     """Return the class or the score of a sample that `field` gives one."""
     form, fields = source.settings.form, source.dataset.fields
-    if not (form and form.kind == "class" and fields):
+    if not (form and form.kind == "class" and fields and isinstance(example, Mapping)):
+        return {}
+    if "labels" not in example:  # a transform took it
         return {}
     label = json.loads(str(example["labels"]))  # a float32, without the digits that widening adds
     return {"label": label} | ({"class": fields.classes[label]} if fields.classes else {})
