@@ -43,7 +43,10 @@ class ReadSettings:
     split: str | None = None
     dtype: str | None = None
     eos: int | None = None
+    type_map: tuple[str, ...] | None = None  # the recipe's
     document: Literal["file", "line", "paragraph"] = "file"
+    episode: Literal["file"] | None = None
+    journal: Path | None = None  # its window's
     bad_records: Literal["error", "skip"] = "error"
     columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for
     filter_fields: tuple[str, ...] = ()  # those that `where` names, which the index never holds
