@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepfeed._types import Ints
+from stepfeed.batching.checks import check_groups_fit
+from stepfeed.batching.extras import NO_EXTRAS, Extras
 from stepfeed.batching.items import Items, count_runs, packed_bins_bound, slots_for, stable_order
 from stepfeed.batching.layout import UNLIMITED, Layout, aligned, cost_of, most_rows, width_for
 from stepfeed.batching.packed import plan_packed
 from stepfeed.batching.padded import plan_padded
-from stepfeed.errors import DataError
+from stepfeed.batching.vector import bins_bound, is_within_limits, plan_vector
+from stepfeed.batching.vector_problem import as_problem
 
 
 class Assignment(NamedTuple):
@@ -17,26 +20,47 @@ class Assignment(NamedTuple):
     slots: int
 
 
-def assign(lengths: Ints, layout: Layout, ranks: int, groups: Ints | None = None) -> Assignment:
+def assign(
+    lengths: Ints,
+    layout: Layout,
+    ranks: int,
+    groups: Ints | None = None,
+    extras: Extras = NO_EXTRAS,
+) -> Assignment:
     """Place samples that each fit the layout. `groups` are numbered from 0, and kept together."""
     if len(lengths) == 0:
         return Assignment(np.zeros(0, np.int64), 0)
     items, order = _as_items(lengths, layout, groups)
     bins, slots = _plan(items, layout, ranks, grouped=groups is not None)
+    if extras.constrain(layout):
+        problem = as_problem(items, order, layout, extras, groups)
+        if problem.buckets.any() or not is_within_limits(problem, bins):
+            bins, slots = plan_vector(problem, layout, ranks)
     unsorted = np.empty(len(bins), np.int64)
     unsorted[order] = bins
     return Assignment(unsorted if groups is None else unsorted[groups], slots)
 
 
-def slots_bound(lengths: Ints, layout: Layout, ranks: int) -> int:
-    """No plan has fewer slots than this. When padded, and without groups, some plan has as few."""
+def assign_sides(widths: Ints, layout: Layout, ranks: int, extras: Extras) -> Assignment:
+    """`widths[sample, side]` are legal widths. A bin's count times their largest sum must fit."""
+    order = _largest_first(totals := widths.sum(axis=1))
+    items = Items(widths[order], cost_of(layout, totals[order]), np.ones(len(order), np.int64))
+    bins, slots = plan_vector(as_problem(items, order, layout, extras, None), layout, ranks)
+    return Assignment(bins[order.argsort()], slots)
+
+
+def slots_bound(lengths: Ints, layout: Layout, ranks: int, extras: Extras = NO_EXTRAS) -> int:
+    """No plan has fewer slots than this. When padded, with lengths alone, some plan has as few."""
     if len(lengths) == 0:
         return 0
-    items, _ = _as_items(lengths, layout, None)
+    items, order = _as_items(lengths, layout, None)
     if layout.packed:
-        return slots_for(packed_bins_bound(items, layout), layout, ranks)
-    reach = np.arange(len(lengths)) + most_rows(layout, items.sizes)
-    return slots_for(count_runs(reach), layout, ranks)
+        bins = packed_bins_bound(items, layout)
+    else:
+        bins = count_runs(np.arange(len(lengths)) + most_rows(layout, items.sizes))
+    if extras.constrain(layout):
+        bins = max(bins, bins_bound(as_problem(items, order, layout, extras, None)))
+    return slots_for(bins, layout, ranks)
 
 
 def _plan(items: Items, layout: Layout, ranks: int, grouped: bool) -> tuple[Ints, int]:
@@ -79,10 +103,4 @@ def _check_groups(sizes: Ints, counts: Ints, first_samples: Ints, layout: Layout
         (tokens, budget, "tokens with padding", "max_tokens"),
         (counts, layout.max_samples or UNLIMITED, "samples", "max_samples"),
     ):
-        if int(amounts.max()) > limit:
-            culprit = amounts.argmax()
-            raise DataError(
-                f"the group of sample {first_samples[culprit]} has {amounts[culprit]:,} {what}, "
-                f"and a micro-batch holds {limit:,}: raise {setting}, or leave out groups, which "
-                "plan_step keeps in one micro-batch"
-            )
+        check_groups_fit(amounts, first_samples, limit, what, setting)

@@ -80,8 +80,8 @@ def check_count(name: str, count: int, samples: int) -> None:
         raise DataError(f"{name} has {count:,} values for {samples:,} samples: give one a sample")
 
 
-def number_groups(groups: Any, samples: int) -> Ints:
-    """Number the samples' group labels from 0, in the order in which they first appear.
+def number_groups(groups: Any, samples: int, name: str = "groups") -> Ints:
+    """Number the samples' labels from 0, in the order in which they first appear.
 
     >>> number_groups(["b", "a", "b"], 3)
     array([0, 1, 0])
@@ -89,17 +89,28 @@ def number_groups(groups: Any, samples: int) -> Ints:
     if isinstance(groups, list | tuple | Iterator):
         labels = [unwrapped(label) for label in groups]  # equal tensors do not hash alike
     else:
-        labels = as_vector("groups", groups).tolist()
-    check_count("groups", len(labels), samples)
+        labels = as_vector(name, groups).tolist()
+    check_count(name, len(labels), samples)
+    example = "its prompt's id" if name == "groups" else "a number, a text or a tuple"
+    rule = f"{name} must hold one label a sample, such as {example}"
     numbers: dict[object, int] = {}
     try:
         numbered = [numbers.setdefault(label, len(numbers)) for label in labels]
     except TypeError:
-        raise DataError("groups must hold one label a sample, such as its prompt's id") from None
+        raise DataError(rule) from None
     for label, number in numbers.items():
         if is_tensor(label) or (isinstance(label, float) and math.isnan(label)):
-            raise DataError(
-                f"groups[{numbered.index(number)}] is {label}: "
-                "groups must hold one label a sample, such as its prompt's id"
-            )
+            raise DataError(f"{name}[{numbered.index(number)}] is {label}: {rule}")
     return np.array(numbered, np.int64)
+
+
+def check_groups_fit(
+    amounts: np.ndarray[Any, Any], first_samples: Ints, limit: int, what: str, setting: str
+) -> None:
+    if int(amounts.max()) > limit:
+        culprit = amounts.argmax()
+        raise DataError(
+            f"the group of sample {first_samples[culprit]} has {int(amounts[culprit]):,} {what}, "
+            f"and a micro-batch holds {limit:,}: raise {setting}, or leave out groups, which "
+            "plan_step keeps in one micro-batch"
+        )

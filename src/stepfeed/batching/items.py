@@ -8,6 +8,8 @@ from stepfeed._jit import kernel
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.layout import UNLIMITED, Layout
 
+NEAR_ENOUGH = 1.003  # lock-step time over its lower bound
+
 
 class Items(NamedTuple):
     """Largest first. Packed, an item's size and cost are its total; padded, those of one row."""
@@ -42,6 +44,19 @@ def count_runs(reach: Ints) -> int:
     while start < len(reach):
         runs, start = runs + 1, reach[start]
     return runs
+
+
+def without_empty_bins(bins: Ints, count: int) -> Ints:
+    """For a pipeline, give each empty bin one of the smallest items that share a bin."""
+    empty = np.flatnonzero(np.bincount(bins, minlength=count) == 0)
+    if len(empty):
+        order = stable_order(bins, count)
+        in_order = bins[order]
+        movable = np.zeros(len(bins), bool)
+        movable[order[1:]] = in_order[1:] == in_order[:-1]
+        moved = np.flatnonzero(movable)[-len(empty) :]
+        bins[moved] = empty[: len(moved)]
+    return bins
 
 
 def heaviest_first(bins: Ints, loads: Floats) -> Ints:

@@ -1,13 +1,14 @@
 """What one rank can take in one forward and backward pass."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 
+from stepfeed._extra_names import check_extra_name
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.checks import as_number, whole_number
-from stepfeed.errors import SettingError
+from stepfeed.errors import SettingError, suggest
 
 UNLIMITED = 2**62
 _MOST_QUADRATIC_COST = 1e9  # keeps every cost finite, as the kernels need
@@ -26,6 +27,9 @@ class Layout:
         widths: the only widths allowed. Each has a fixed number of rows, so one fixed shape.
         quadratic_cost: a sample of length l takes time l + quadratic_cost * l**2. The default
             is that of a transformer of hidden size 4096; in general it is 1 / (6 * hidden size).
+        extra_limits: the most of each extra size in a micro-batch, by name: {"patches": 4096}.
+        padded_extras: the names among those whose limit is on the count of samples times the
+            largest of them, and not on their sum.
 
     >>> Layout(100, round_to=8).longest
     96
@@ -39,6 +43,8 @@ class Layout:
     count_multiple: int = 1
     widths: Sequence[int] | None = None
     quadratic_cost: float = 1 / 24576
+    extra_limits: Mapping[str, int] | None = field(default=None, hash=False)
+    padded_extras: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "round_to", "count_multiple"):
@@ -61,6 +67,28 @@ class Layout:
             )
         if self.widths is not None:
             object.__setattr__(self, "widths", self._checked_widths())
+        object.__setattr__(self, "extra_limits", self._checked_extra_limits())
+        object.__setattr__(self, "padded_extras", self._checked_padded_extras())
+
+    def _checked_extra_limits(self) -> dict[str, int] | None:
+        if not isinstance(self.extra_limits, Mapping | None):
+            raise SettingError(
+                f"extra_limits must be a dict like {{'patches': 4096}}, not {self.extra_limits!r}"
+            )
+        given = self.extra_limits or {}
+        names = sorted(map(check_extra_name, given))
+        return {n: whole_number(f"extra_limits[{n!r}]", given[n]) for n in names} or None
+
+    def _checked_padded_extras(self) -> tuple[str, ...]:
+        given, limits = self.padded_extras or (), list(self.extra_limits or ())
+        names = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
+        for name in names:
+            if name not in limits:
+                advice = suggest(str(name), limits) if limits else "give it one in extra_limits"
+                raise SettingError(f"padded_extras has {name!r}, which has no limit: {advice}")
+        return tuple(name for name in limits if name in names)
 
     def _checked_widths(self) -> tuple[int, ...]:
         given = self.widths if isinstance(self.widths, Iterable) else ()

@@ -9,8 +9,8 @@ import numpy as np
 from stepfeed._jit import kernel, kernel_helper
 from stepfeed._types import Floats, Ints
 
-_TOLERANCE = 5e-4  # of a slot's mean load: far below the jitter of any device
-_END = -1  # of a bin's list of items. A swap with it is a move
+TOLERANCE = 5e-4  # of a slot's mean load: far below the jitter of any device
+END = -1  # of a bin's list of items. A swap with it is a move
 
 
 @kernel
@@ -37,7 +37,7 @@ def local_search(
     size_left = np.empty(slots * ranks, np.int64)
     count_left = np.empty(slots * ranks, np.int64)
     for each in range(slots * ranks):
-        first[each], loads[each], size_left[each], count_left[each] = _END, 0.0, capacity, max_count
+        first[each], loads[each], size_left[each], count_left[each] = END, 0.0, capacity, max_count
     for item in range(len(bins) - 1, -1, -1):
         each = bins[item]
         after[item], first[each] = first[each], item
@@ -50,7 +50,7 @@ def local_search(
         base, work, rotation, total = slot * ranks, 0, 0, 0.0
         for each in range(base, base + ranks):
             total += loads[each]
-        enough = goal if goal else total / ranks * (1 + _TOLERANCE)
+        enough = goal if goal else total / ranks * (1 + TOLERANCE)
         while True:
             heavy, light, top, bottom = base, base, -1.0, np.inf
             for each in range(base, base + ranks):
@@ -59,7 +59,7 @@ def local_search(
             work += 1 + ranks // 4
             if top <= enough or work >= effort:
                 break
-            given = taken = _END
+            given = taken = END
             for _ in range(1 + ranks):  # the lightest bin, then each of the others
                 half_gap = (top - loads[light]) / 2
                 if half_gap > top * 1e-9:
@@ -73,15 +73,15 @@ def local_search(
                         first[heavy], first[light], after, costs, sizes, counts, half_gap, limits
                     )
                     work += comparisons
-                if given != _END or work >= effort:
+                if given != END or work >= effort:
                     break
                 rotation = (rotation + 1) % ranks
                 light = base + rotation
-            if given == _END:
+            if given == END:
                 break
             for item, source, target in ((given, heavy, light), (taken, light, heavy)):
-                if item != _END:
-                    _relink(item, source, target, first, after)
+                if item != END:
+                    relink(item, source, target, first, after)
                     bins[item] = target
                     loads[source] -= costs[item]
                     loads[target] += costs[item]
@@ -109,15 +109,15 @@ def _best_swap(
     Returns the item to give, the item to take, and the number of comparisons made.
     """
     low_size, high_size, low_count, high_count = limits
-    given, taken, comparisons, miss = _END, _END, 0, wanted * (1 - 1e-6)
-    while out != _END:
+    given, taken, comparisons, miss = END, END, 0, wanted * (1 - 1e-6)
+    while out != END:
         cost, size, count = costs[out], sizes[out], counts[out]
-        if back != _END:
+        if back != END:
             cost, size, count = cost - costs[back], size - sizes[back], count - counts[back]
         fits = low_size <= size <= high_size and low_count <= count <= high_count
         if fits and abs(cost - wanted) < miss:
             given, taken, miss = out, back, abs(cost - wanted)
-        if back != _END and cost < wanted and size < high_size:
+        if back != END and cost < wanted and size < high_size:
             back = after[back]
         else:
             out = after[out]
@@ -126,7 +126,7 @@ def _best_swap(
 
 
 @kernel_helper
-def _relink(item: int, source: int, target: int, first: Ints, after: Ints) -> None:
+def relink(item: int, source: int, target: int, first: Ints, after: Ints) -> None:
     """Move an item to another bin's list, which stays in order."""
     before = first[source]
     if before == item:
@@ -136,9 +136,9 @@ def _relink(item: int, source: int, target: int, first: Ints, after: Ints) -> No
             before = after[before]
         after[before] = after[item]
     before = first[target]
-    if before == _END or item < before:
+    if before == END or item < before:
         after[item], first[target] = before, item
     else:
-        while after[before] != _END and after[before] < item:
+        while after[before] != END and after[before] < item:
             before = after[before]
         after[item], after[before] = after[before], item

@@ -11,17 +11,18 @@ import numpy as np
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.first_fit import first_fit_decreasing
 from stepfeed.batching.items import (
+    NEAR_ENOUGH,
     Items,
     heaviest_first,
     packed_bins_bound,
     slots_for,
     stable_order,
+    without_empty_bins,
 )
 from stepfeed.batching.layout import UNLIMITED, Layout, cost_of, width_for
 from stepfeed.batching.local_search import local_search
 from stepfeed.batching.longest_first import longest_first
 
-_NEAR_ENOUGH = 1.003  # lock-step time over its lower bound
 _RETRIES = 200  # for each bin, when first-fit is not enough
 _EFFORT = 40  # comparisons for each item, in one local search
 _LEAST_EFFORT = 50_000
@@ -40,7 +41,7 @@ def plan_packed(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
     if (balanced := packer.balanced(slots)) is None:
         dense, slots = packer.dense(slots)
     share = float(items.costs.sum()) / ranks + 0.5  # whole tokens seldom divide evenly
-    near_enough = _NEAR_ENOUGH * max(share, float(items.costs[0]))
+    near_enough = NEAR_ENOUGH * max(share, float(items.costs[0]))
     best, best_time = items.sizes, np.inf
     for start in packer.starts(slots, balanced, dense):
         bins, time = packer.improved(start, slots)
@@ -136,18 +137,8 @@ class _Packer:
         return bins
 
     def _without_empty_bins(self, bins: Ints, slots: int) -> Ints:
-        """For a pipeline, give each empty bin one of the smallest items that share a bin."""
-        if self.layout.count_multiple == 1:
-            return bins
-        empty = np.flatnonzero(np.bincount(bins, minlength=slots * self.ranks) == 0)
-        if len(empty):
-            order = stable_order(bins, slots * self.ranks)
-            in_order = bins[order]
-            movable = np.zeros(len(bins), bool)
-            movable[order[1:]] = in_order[1:] == in_order[:-1]
-            moved = np.flatnonzero(movable)[-len(empty) :]
-            bins[moved] = empty[: len(moved)]
-        return bins
+        is_pipeline = self.layout.count_multiple > 1
+        return without_empty_bins(bins, slots * self.ranks) if is_pipeline else bins
 
     def _first_fit(self, capacity: int, retries: int) -> tuple[Ints, int]:
         bins = first_fit_decreasing(self.sizes, self.counts, capacity, self.max_count, retries)

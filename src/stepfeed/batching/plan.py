@@ -17,6 +17,7 @@ from stepfeed.batching.checks import (
     whole_number,
     whole_numbers,
 )
+from stepfeed.batching.extras import NO_EXTRAS, Extras, checked_extras, extra_metrics
 from stepfeed.batching.layout import Layout, aligned, cost_of, most_rows, width_for
 from stepfeed.batching.micro_batch import MicroBatch
 from stepfeed.batching.rank_order import rank_order
@@ -27,8 +28,8 @@ from stepfeed.errors import DataError, SettingError
 class Plan:
     """`plan[rank]` is that rank's list of micro-batches. Every rank has `slots` of them.
 
-    `indices` are the samples that the plan covers, in ascending order. `lengths`, `targets` and
-    `weights` have a value for each of them.
+    `indices` are the samples that the plan covers, in ascending order. `lengths`, `targets`,
+    `weights` and each of `extra_sizes` have a value for each of them.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Plan:
         targets: Ints,
         weights: Floats,
         assignment: Assignment,
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         """Use `plan_step` or `plan_updates`."""
         self.layout = layout
@@ -49,9 +51,14 @@ class Plan:
         self.lengths = lengths
         self.targets = targets
         self.weights = weights
+        self._extras = extras
         self._order, self._edges, self._bin_sizes = rank_order(
             assignment.bins, aligned(layout, lengths), layout.packed, dp_size, self.slots
         )
+
+    @property
+    def extra_sizes(self) -> dict[str, Ints]:
+        return dict(self._extras.sizes)
 
     def __len__(self) -> int:
         return self.dp_size
@@ -116,7 +123,7 @@ class Plan:
         return width_for(self.layout, sizes)
 
     def _slots_bound(self) -> int:
-        return slots_bound(self.lengths, self.layout, self.dp_size)
+        return slots_bound(self.lengths, self.layout, self.dp_size, self._extras)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -145,6 +152,7 @@ class Plan:
             "fillers": int((counts == 0).sum()),
             "balance": float(costs.sum()) / self.dp_size / lock_step if lock_step else 1.0,
             "lock_step_ratio": lock_step / least if least else 1.0,
+            **extra_metrics(self._extras, layout, self._order, counts),
         }
 
     def restore(self, outputs: Sequence[Sequence[Any]]) -> list[Any]:
@@ -205,6 +213,8 @@ def plan_step(
     targets: Any = None,
     loss_per: str = "token",
     groups: Any = None,
+    extra_sizes: Mapping[str, Any] | None = None,
+    buckets: Any = None,
 ) -> Plan:
     """Split one step's samples into micro-batches for `dp_size` ranks.
 
@@ -216,6 +226,9 @@ def plan_step(
         targets: each sample's number of loss terms, for the weights. The default is its length.
         loss_per: whether the weights give a mean over each "token" or each "sample".
         groups: a label for each sample. Samples with the same label share a micro-batch.
+        extra_sizes: more sizes of each sample, by name, for the layout's `extra_limits` and as
+            the counts of a loss's terms.
+        buckets: a label for each sample. Two labels never share a micro-batch.
 
     >>> plan = plan_step([90, 90, 90, 10], Layout(100), dp_size=2)
     >>> [[micro.indices.tolist() for micro in plan[rank]] for rank in (0, 1)]
@@ -225,8 +238,9 @@ def plan_step(
     dp_size = checked_ranks(whole_number("dp_size", dp_size), layout.count_multiple)
     weights = loss_weights(targets, loss_per)
     numbers = None if groups is None else number_groups(groups, len(lengths))
-    assignment = assign(lengths, layout, dp_size, numbers)
-    return Plan(layout, dp_size, np.arange(len(lengths)), lengths, targets, weights, assignment)
+    extras = checked_extras(extra_sizes, buckets, len(lengths), layout)
+    assignment, indices = assign(lengths, layout, dp_size, numbers, extras), np.arange(len(lengths))
+    return Plan(layout, dp_size, indices, lengths, targets, weights, assignment, extras)
 
 
 def checked_samples(lengths: Any, targets: Any, layout: Layout) -> tuple[Ints, Ints]:

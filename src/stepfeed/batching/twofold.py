@@ -6,10 +6,10 @@ import numpy as np
 
 from stepfeed._forms import Twofold
 from stepfeed._types import Ints
-from stepfeed.batching.assign import Assignment, assign, slots_bound
+from stepfeed.batching.assign import Assignment, assign, assign_sides, slots_bound
+from stepfeed.batching.extras import NO_EXTRAS, Extras
 from stepfeed.batching.layout import Layout, aligned, width_for
 from stepfeed.batching.plan import Plan
-from stepfeed.batching.sides import assign_sides
 from stepfeed.batching.weights import loss_weights
 
 
@@ -27,25 +27,33 @@ def side_widths(sizes: Ints, kind: Twofold, layout: Layout) -> Ints:
     return widths.max(axis=1, keepdims=True).repeat(2, axis=1) if kind == "preference" else widths
 
 
-def plan_twofold(sizes: Ints, kind: Twofold, layout: Layout, dp_size: int) -> Plan:
+def plan_twofold(
+    sizes: Ints, kind: Twofold, layout: Layout, dp_size: int, extras: Extras = NO_EXTRAS
+) -> Plan:
     """Plan samples that each fit. A padded micro-batch has a row for each, with both its sides."""
     widths = side_widths(sizes, kind, layout)
     if kind == "translation":
-        assignment = assign_sides(widths, layout, dp_size)
+        assignment = assign_sides(widths, layout, dp_size, extras)
     else:  # one number says what a pair takes, so the usual planners serve
         doubled = layout.widths and [2 * w for w in layout.widths if 2 * w <= layout.max_tokens]
         as_rows = layout if layout.packed else replace(layout, widths=doubled)
         halved = replace(as_rows, quadratic_cost=layout.quadratic_cost / 2)
-        assignment = assign(widths.sum(axis=1), halved, dp_size)
-    return _SidedPlan(layout, dp_size, sizes.sum(axis=1), widths, assignment)
+        assignment = assign(widths.sum(axis=1), halved, dp_size, extras=extras)
+    return _SidedPlan(layout, dp_size, sizes.sum(axis=1), widths, assignment, extras)
 
 
 class _SidedPlan(Plan):
     def __init__(
-        self, layout: Layout, dp_size: int, lengths: Ints, widths: Ints, assignment: Assignment
+        self,
+        layout: Layout,
+        dp_size: int,
+        lengths: Ints,
+        widths: Ints,
+        assignment: Assignment,
+        extras: Extras,
     ) -> None:
         indices, weights = np.arange(len(lengths)), loss_weights(lengths, "token")
-        super().__init__(layout, dp_size, indices, lengths, lengths, weights, assignment)
+        super().__init__(layout, dp_size, indices, lengths, lengths, weights, assignment, extras)
         self._side_widths = widths
 
     def _widths(self, first: int, stop: int, counts: Ints) -> Ints:
@@ -59,4 +67,4 @@ class _SidedPlan(Plan):
 
     def _slots_bound(self) -> int:
         layout = self.layout if self.layout.packed else replace(self.layout, widths=None)
-        return slots_bound(self._side_widths.sum(axis=1), layout, self.dp_size)
+        return slots_bound(self._side_widths.sum(axis=1), layout, self.dp_size, self._extras)

@@ -1,6 +1,6 @@
 """A rollout batch, cut into optimizer updates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from stepfeed._random import derive_key, random_word
 from stepfeed._types import Ints
 from stepfeed.batching.assign import Assignment, assign
 from stepfeed.batching.checks import number_groups, whole_number
+from stepfeed.batching.extras import Extras, checked_extras
 from stepfeed.batching.layout import Layout
 from stepfeed.batching.plan import Plan, checked_samples
 from stepfeed.batching.weights import loss_weights
@@ -31,6 +32,8 @@ def plan_updates(
     loss_per: str = "token",
     keep_mini_batch: bool = True,
     accumulation_steps: int | None = None,
+    extra_sizes: Mapping[str, Any] | None = None,
+    buckets: Any = None,
 ) -> Iterator[Plan]:
     """Yield a plan for each optimizer update. Their indices are rows of the whole rollout.
 
@@ -42,7 +45,8 @@ def plan_updates(
         shuffle: take the rows in a new order each epoch, fixed by `seed`.
         groups: a label for each sample, such as its prompt's id. An update takes whole groups
             until the next would pass m. A larger group is an update by itself.
-        targets: as in `plan_step`, like `loss_per`. The weights give each update's own mean.
+        targets: as in `plan_step`, like `loss_per`, `extra_sizes` and `buckets`. The weights give
+            each update's own mean.
         keep_mini_batch: if False, `mini_batch_size` is set aside. The whole rollout is planned at
             once and an update is `accumulation_steps` micro-batches a rank, so the updates'
             number and members change with the layout.
@@ -61,6 +65,7 @@ def plan_updates(
         layout,
         checked_ranks(whole_number("dp_size", dp_size), layout.count_multiple),
         loss_per,
+        checked_extras(extra_sizes, buckets, len(lengths), layout),
     )
     seed, epochs = whole_number("seed", seed, least=0), whole_number("epochs", epochs)
     keys = (derive_key("updates", seed, epoch) if shuffle else None for epoch in range(epochs))
@@ -109,6 +114,7 @@ class _Rollout:
     layout: Layout
     dp_size: int
     loss_per: str
+    extras: Extras
 
     def mini_batches(self, size: int, key: int | None) -> Iterator[Plan]:
         rows, edges = self._rows_by_group(key)
@@ -121,7 +127,7 @@ class _Rollout:
 
     def slices_of_one_plan(self, key: int | None) -> Iterator[Plan]:
         order, each = _order(len(self.lengths), key), self.layout.count_multiple
-        whole = assign(self.lengths[order], self.layout, self.dp_size)
+        whole = self._assign(order)
         slots, positions = np.divmod(whole.bins[order.argsort()], self.dp_size)
         slots = _order(int(slots.max(initial=0)) + 1, key)[slots]  # they came sorted by cost
         updates = slots // each
@@ -166,11 +172,13 @@ class _Rollout:
         return positions.argsort(kind="stable"), np.append(0, np.bincount(positions).cumsum())
 
     def _fits(self, rows: Ints) -> bool:
-        slots = assign(self.lengths[rows], self.layout, self.dp_size).slots
-        return slots == self.layout.count_multiple
+        return self._assign(rows).slots == self.layout.count_multiple
+
+    def _assign(self, rows: Ints) -> Assignment:
+        return assign(self.lengths[rows], self.layout, self.dp_size, extras=self.extras.of(rows))
 
     def _plan(self, rows: Ints, assignment: Assignment | None = None) -> Plan:
         lengths, targets = self.lengths[rows], self.targets[rows]
-        assignment = assignment or assign(lengths, self.layout, self.dp_size)
-        weights = loss_weights(targets, self.loss_per)
-        return Plan(self.layout, self.dp_size, rows, lengths, targets, weights, assignment)
+        assignment = assignment or self._assign(rows)
+        weights, extras = loss_weights(targets, self.loss_per), self.extras.of(rows)
+        return Plan(self.layout, self.dp_size, rows, lengths, targets, weights, assignment, extras)

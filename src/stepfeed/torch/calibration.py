@@ -53,7 +53,7 @@ def calibrate(
     """
     ranks = Ranks(model, group)
     sizes = whole_numbers("lengths", lengths)
-    plan_step(sizes, layout)  # refuses what cannot fit, before any time is spent
+    plan_step(sizes, _of_tokens(layout))  # refuses what cannot fit, before any time is spent
     longest = int(sizes.max(initial=0))
     if longest < 4:
         raise SettingError("lengths needs a sample of 4 tokens or more: give a typical step's")
@@ -99,7 +99,12 @@ def _micro_batches(
     mask = torch.arange(max(lengths)) < torch.as_tensor(lengths)[:, None]
     ids = trial_tokens(model, mask.numel()).view_as(mask)
     batch = {"input_ids": ids, "labels": ids.where(mask, IGNORED), "attention_mask": mask.long()}
-    return [take(batch, micro) for micro in plan_step(lengths, layout, size)[rank]]
+    return [take(batch, micro) for micro in plan_step(lengths, _of_tokens(layout), size)[rank]]
+
+
+def _of_tokens(layout: Layout) -> Layout:
+    """Made-up samples have no extra sizes."""
+    return replace(layout, extra_limits=None, padded_extras=())
 
 
 def _seconds(
