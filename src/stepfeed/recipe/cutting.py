@@ -31,6 +31,7 @@ def view_settings(recipe: "Recipe", source: "Source") -> dict[str, Any]:
         "separate_documents": separates_documents(recipe, source),
         "max_length": source.max_length,
         "oversize": source.oversize,
+        "size_unit": source.size_unit,
     }
     return {key: value for key, value in settings.items() if value}
 

@@ -11,6 +11,7 @@ from stepfeed.errors import KeyedError
 from stepfeed.recipe import values
 from stepfeed.recipe.base import Settings
 from stepfeed.recipe.cutting import check_cutting
+from stepfeed.recipe.extras import Bucket, ExtraSizes, check_extras
 from stepfeed.recipe.fields import FieldName
 from stepfeed.recipe.length import check_length
 from stepfeed.recipe.tree import check_names
@@ -83,6 +84,16 @@ class Source(Settings):
     )
     sizes: values.Sizes | None = Field(
         default=None, description="The size of each sample that is not tokens."
+    )
+    size_unit: values.Unit | None = Field(
+        default=None, description="Round sizes up to whole units of this.", examples=[0.01]
+    )
+    extra_sizes: ExtraSizes | None = Field(
+        default=None, description="More sizes by name, for a layout's limits and a loss's terms."
+    )
+    targets: values.Sizes | None = Field(default=None, description="Each sample's loss terms.")
+    bucket: Bucket | None = Field(
+        default=None, description="A label for each sample. Two labels never share a micro-batch."
     )
     where: values.Name | None = Field(
         default=None, description="Keep the rows for which this holds.", examples=["score >= 3"]
@@ -247,6 +258,7 @@ class Recipe(Settings):
         if self.tokens_per_step is not None and self.samples_per_step is not None:
             raise KeyedError(("samples_per_step",), "give it or tokens_per_step, not both")
         check_cutting(self)
+        check_extras(self)
         if self.chat_template is not None and self.tokenizer is None:
             raise KeyedError(("chat_template",), "needs a tokenizer: set one, or remove this")
         if all(map(_is_paused, self.sources.values())):

@@ -162,22 +162,26 @@ def _token_type(value: Any) -> Any:
     raise ValueError(f"{reprlib.repr(value)} is no type of token: {suggest(value, _TOKEN_TYPES)}")
 
 
-def _name_or_function(value: Any) -> Any:
+def name_or_function(value: Any) -> Any:
     if callable(value) or (isinstance(value, str) and value):
         return value
     raise ValueError(f"must be a name or a function of a sample, not {reprlib.repr(value)}")
 
 
-def _sizes(value: Any) -> Any:
+def sizes(value: Any) -> Any:
     if callable(value) or isinstance(value, str):
-        return _name_or_function(value)
-    sizes = np.asarray(value)
-    if sizes.ndim != 1 or sizes.dtype.kind not in "iuf":
+        return name_or_function(value)
+    numbers = np.asarray(value)
+    if numbers.ndim > 1 or numbers.dtype.kind not in "iuf":
         raise ValueError(
-            "must be one number for each sample, a column's name or a function of a sample, "
-            f"not {reprlib.repr(value)}"
+            "must be one number for each sample or one for all, a column's name or a function of "
+            f"a sample, not {reprlib.repr(value)}"
         )
-    return sizes
+    if numbers.ndim:
+        return numbers
+    if not 0 < (number := numbers.item()) <= 2**40:
+        raise ValueError(f"must be over 0 and at most 2**40, as one number for all, not {number}")
+    return number if number % 1 else int(number)
 
 
 def _tokenizer(value: Any) -> Any:
@@ -235,6 +239,12 @@ Rows = Annotated[
 Oversize = Literal["error", "split", "truncate", "skip", "concat"]
 Name = Annotated[str, Field(min_length=1)]
 TokenType = Annotated[str, *checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
-Measure = Annotated[str | Callable[[Any], float], *checked(_name_or_function, TEXT)]
-Sizes = Annotated[Any, *checked(_sizes, TEXT, {"type": "array", "items": {"type": "integer"}})]
+Measure = Annotated[str | Callable[[Any], float], *checked(name_or_function, TEXT)]
+SIZES_SCHEMAS: tuple[dict[str, Any], ...] = (
+    TEXT,
+    {"type": "array", "items": {"type": "number"}},
+    {"type": "number", "exclusiveMinimum": 0},
+)
+Sizes = Annotated[Any, *checked(sizes, *SIZES_SCHEMAS)]
+Unit = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Tokenizer = Annotated[Any, *checked(_tokenizer, TEXT)]
