@@ -48,8 +48,10 @@ class CachedColumn:
         return last[1]
 
 
-def cached_field(dataset: Dataset, name: str, cache: Path, key: str | None) -> CachedColumn:
-    parser = FieldParser(dataset, name)
+def cached_field(
+    dataset: Dataset, name: str, cache: Path, key: str | None, asker: str = "where"
+) -> CachedColumn:
+    parser = FieldParser(dataset, name, asker)
 
     def build() -> Iterator[NDArray[np.uint8]]:
         return _serialized(_rechunked(_scan(dataset, name, parser)), lambda: parser.example)
@@ -68,9 +70,9 @@ def cached_sizes(dataset: Dataset, cache: Path, key: str | None) -> CachedColumn
     return CachedColumn(cached_array(cache, key, partial(_serialized, chunks, str)))
 
 
-def read_field(dataset: Dataset, name: str, rows: Ints) -> tuple[Values, str]:
+def read_field(dataset: Dataset, name: str, rows: Ints, asker: str = "where") -> tuple[Values, str]:
     """Return a field of some rows and an example of it, from a store that grows."""
-    parser = FieldParser(dataset, name)
+    parser = FieldParser(dataset, name, asker)
     read, at_once = _reader(dataset, name)
     parts = [parser.parse(read(rows[part]), rows[part]) for part in in_chunks(len(rows), at_once)]
     parser.check_found()

@@ -61,8 +61,9 @@ class TextCellError(Exception):
 class FieldParser:
     """Takes one field from batches of records, and sees that it is of one kind in all of them."""
 
-    def __init__(self, dataset: Dataset, name: str) -> None:
+    def __init__(self, dataset: Dataset, name: str, asker: str = "where") -> None:
         self._dataset = dataset
+        self._asker = asker  # the key that errors name
         self._name = name
         self._first: Any = None  # record, to list the fields that there are
         self._is_found = False
@@ -85,16 +86,18 @@ class FieldParser:
     def check_found(self) -> None:
         if self._is_found or self._first is None:
             return
-        first, problem = self._first, f"source {self._dataset.name!r}: where:"
+        first, problem = self._first, f"source {self._dataset.name!r}: {self._asker}:"
+        is_where = self._asker == "where"
         if not isinstance(first, Mapping):
             raise SettingError(
-                f"{problem} its samples have no field {self._name!r}: filter by `size`, or give "
-                "records that have it"
+                f"{problem} its samples have no field {self._name!r}: "
+                f"{'filter by `size`' if is_where else 'use an array'}, "
+                "or give records that have it"
             )
         inner = [f"{k}.{part}" for k, v in first.items() if isinstance(v, Mapping) for part in v]
-        advice = suggest(self._name, [*map(str, first), *inner, "size"])
+        advice = suggest(self._name, [*map(str, first), *inner, *["size"] * is_where])
         if not advice.startswith("did you mean"):
-            advice = "name one of those, or put quotes around text"
+            advice = "name one of those" + ", or put quotes around text" * is_where
         raise SettingError(f"{problem} {lacks(repr(self._name), first)}: {advice}")
 
     def _field_of(self, records: Any, rows: Ints) -> Any:
@@ -146,12 +149,16 @@ class FieldParser:
 
     def _note(self, value: Any, row: int) -> None:
         if (kind := KINDS.get(type(value))) is None:
-            problem = "but `where` compares numbers, text and booleans: name a field inside it"
+            problem = (
+                f"but `{self._asker}` compares numbers, text and booleans: name a field inside it"
+            )
         elif self.kind in (None, kind):
             self.kind, self.example = kind, self.example or f"{shown(value)} in row {row}"
             return
         else:
-            problem = f"but {self.example}: `where` needs one type in every row, or null. Mend it"
+            problem = (
+                f"but {self.example}: `{self._asker}` needs one type in every row, or null. Mend it"
+            )
         raise DataError(
             f"{self._dataset.describe(row)}: {self._name!r} is {shown(value)}, {problem}"
         )

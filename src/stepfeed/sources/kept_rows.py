@@ -68,15 +68,16 @@ class KeptRows:
 class Columns:
     """What a source's `where` reads, each opened when it is first needed."""
 
-    def __init__(self, dataset: Dataset, sizes: object, cache: Path) -> None:
-        """`sizes` is `Source.sizes`."""
+    def __init__(self, dataset: Dataset, sizes: object, cache: Path, asker: str = "where") -> None:
+        """`sizes` is `Source.sizes`. `asker` is the key that errors name."""
         self.dataset = dataset
         self.cache = cache
         self.sizes = sizes
+        self._asker = asker
         self._opened: dict[Node, CachedColumn] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.dataset, self.sizes, self.cache)  # not the mapped columns
+        return type(self), (self.dataset, self.sizes, self.cache, self._asker)  # no mappings
 
     def key(self, leaf: Node) -> str | None:
         """Return a name that changes with a column's values, if there is one."""
@@ -95,12 +96,12 @@ class Columns:
             rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
             if leaf == _SIZE:
                 return Values(NUMBER, dataset.sizes[rows]), ""
-            return read_field(dataset, leaf.value, rows)
+            return read_field(dataset, leaf.value, rows, self._asker)
         if leaf not in self._opened:
             self._opened[leaf] = (
                 cached_sizes(dataset, self.cache, self.key(leaf))
                 if leaf == _SIZE
-                else cached_field(dataset, leaf.value, self.cache, self.key(leaf))
+                else cached_field(dataset, leaf.value, self.cache, self.key(leaf), self._asker)
             )
         return self._opened[leaf][rows], self._opened[leaf].example
 
