@@ -1,7 +1,9 @@
 """One number for each row: from an array, a column, or a function of a sample."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import starmap
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -15,69 +17,149 @@ from stepfeed.errors import DataError, SettingError, StepfeedError
 from stepfeed.indexing.cache import cached_array
 from stepfeed.readers.fields import MISSING, find_field, lacks, parse_json
 from stepfeed.sources.function_digest import function_digest
+from stepfeed.sources.row_field import RowField
 from stepfeed.stores.dataset import Dataset
-from stepfeed.stores.protocol import Column
+from stepfeed.stores.protocol import Column, Constant
 
-How = NDArray[Any] | str | Callable[[Any], Any]
+How = NDArray[Any] | float | str | Callable[[Any], Any]
 
 _ROWS_A_READ = 64  # few, since a sample may be a video
 _MOST_CHECKED_AT_ONCE = 2**22  # longer columns are checked as they are used, to start at once
 _MOST_REMEMBERED = 2**20
 
 
-def numbers_of(dataset: Dataset, how: How, cache: Path, *, whole: bool = False) -> Column:
+def numbers_of(
+    dataset: Dataset, how: How, cache: Path, *, whole: bool = False, key: str = "sizes"
+) -> Column:
     """Return a finite number of at least 0 for each row; if `whole`, as integers.
 
     Samples are read once. The result is kept on disk if nothing but the data can change it.
+    `key` is the recipe's, for errors.
     """
-    getter = _Getter(dataset, how, whole)
-    if (column := _given_column(dataset, how)) is not None:
+    getter = _Getter(dataset, how, whole, key)
+    if isinstance(how, int | float):
+        getter.checked(np.zeros(1, np.int64), np.array([how]))
+        return Constant(int(how))
+    if (column := _given_column(dataset, how, key)) is not None:
         if dataset.grows or len(dataset) > _MOST_CHECKED_AT_ONCE:
             return _Checked(column, getter)
         return _Checked(column, getter)[np.arange(len(dataset))]
     if dataset.grows:
         return _Remembered(getter)
-    key = None
+    name = cache_key("numbers", dataset, how, whole)
+    return cached_array(cache, name, lambda: [getter.evaluate(np.arange(len(dataset)))])
+
+
+def counts_of(dataset: Dataset, how: How, cache: Path, key: str) -> Column:
+    """Like `numbers_of`, but a field is read as `where` reads it, and checked as it is used.
+
+    So it may lie beside a text, and be missing in rows that are left out.
+    """
+    if not isinstance(how, str) or dataset.grows:
+        return numbers_of(dataset, how, cache, whole=True, key=key)
+    return _Checked(RowField(dataset, how, cache, key).numbers, _Getter(dataset, how, True, key))
+
+
+def sizes_in_units(dataset: Dataset, how: How, cache: Path, unit: float) -> Column:
+    if isinstance(how, int | float):
+        return Constant(int(_in_units(np.array([how]), unit)[0]))
+    numbers = numbers_of(dataset, how, cache)
+    units = _Checked(_InUnits(numbers, unit), _Getter(dataset, how, True, "sizes"))
+    is_short = isinstance(numbers, np.ndarray) and len(numbers) <= _MOST_CHECKED_AT_ONCE
+    return units[np.arange(len(dataset))] if is_short else units
+
+
+def _in_units(values: NDArray[Any], unit: float) -> NDArray[Any]:
+    """Round up, but not for the error of a float, be it of 64 bits or 32.
+
+    >>> _in_units(np.array([0.07, 0.071, np.float32(0.07)]), 0.01)
+    array([7., 8., 7.])
+    """
+    with np.errstate(all="ignore"):
+        nearest = np.rint(units := values / unit)
+        is_whole = np.abs(units - nearest) <= 1e-12 * units
+        is_whole |= (nearest * unit).astype(np.float32) == values
+    return np.where(is_whole, nearest, np.ceil(units))
+
+
+class _InUnits:
+    def __init__(self, column: Column, unit: float) -> None:
+        self._column = column
+        self._unit = unit
+
+    def __getitem__(self, rows: Ints, /) -> NDArray[Any]:
+        return _in_units(self._column[rows], self._unit)
+
+
+def cache_key(kind: str, dataset: Dataset, how: How, *more: object) -> str | None:
+    """Name what a field or a function gives, if nothing but the data can change it."""
     if dataset.is_cacheable and (name := how if isinstance(how, str) else function_digest(how)):
         data = type(dataset.store).__name__, dataset.fingerprint, dataset.version, len(dataset)
-        key = digest("numbers", data, name, whole)
-    return cached_array(cache, key, lambda: [getter.evaluate(np.arange(len(dataset)))])
+        return digest(kind, data, name, *more)
+    return None
 
 
-def _given_column(dataset: Dataset, how: How) -> Column | None:
-    if isinstance(how, str):
-        return dataset.column(how)
-    if callable(how):
-        return None
-    values = np.asarray(how)
-    if values.shape != (len(dataset),):
+def check_one_a_row(dataset: Dataset, count: int, key: str) -> None:
+    """Refuse an array of `count` values that cannot be the dataset's."""
+    what = "sizes" if key == "sizes" else f"values in `{key}`"
+    if count != len(dataset):
         raise SettingError(
-            f"source {dataset.name!r} has {len(dataset):,} samples, but {values.size:,} sizes: "
+            f"source {dataset.name!r} has {len(dataset):,} samples, but {count:,} {what}: "
             "give one for each"
         )
     if not dataset.is_finished():
         raise SettingError(
-            f"source {dataset.name!r} grows, so an array cannot hold its sizes: give a column's "
+            f"source {dataset.name!r} grows, so an array cannot hold its {what}: give a column's "
             "name or a function"
         )
+
+
+def each_sample(dataset: Dataset, rows: Ints) -> Iterator[tuple[int, Any]]:
+    for first in range(0, len(rows), _ROWS_A_READ):
+        part = rows[first : first + _ROWS_A_READ]
+        yield from zip(part.tolist(), dataset.read(part), strict=True)
+
+
+@contextmanager
+def blaming(dataset: Dataset, row: int, how: How) -> Iterator[None]:
+    """Name the row on which a user's function or field fails."""
+    try:
+        yield
+    except StepfeedError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"{dataset.describe(row)}: {name_of(how)} failed with {type(error).__name__}: {error}"
+        ) from error
+
+
+def name_of(how: How, key: str = "") -> str:
+    if callable(how):
+        return f"the function {getattr(how, '__name__', type(how).__name__)}"
+    return f"the field {how!r}" if isinstance(how, str) else f"`{key}`"
+
+
+def _given_column(dataset: Dataset, how: How, key: str) -> Column | None:
+    if isinstance(how, str):
+        return dataset.column(how)
+    if callable(how):
+        return None
+    check_one_a_row(dataset, (values := np.asarray(how)).size, key)
     return values
 
 
 class _Getter:
     """Takes the number from a sample, and says what is wrong with one that cannot be used."""
 
-    def __init__(self, dataset: Dataset, how: How, whole: bool) -> None:
+    def __init__(self, dataset: Dataset, how: How, whole: bool, key: str) -> None:
         self._dataset = dataset
         self._how = how
         self._whole = whole
+        self._key = key
 
     def evaluate(self, rows: Ints) -> NDArray[Any]:
-        values = np.empty(len(rows))
-        for first in range(0, len(rows), _ROWS_A_READ):
-            part = rows[first : first + _ROWS_A_READ]
-            samples = self._dataset.read(part)
-            values[first : first + len(part)] = list(map(self._number, part.tolist(), samples))
-        return self.checked(rows, values)
+        numbers = starmap(self._number, each_sample(self._dataset, rows))
+        return self.checked(rows, np.fromiter(numbers, np.float64, len(rows)))
 
     def checked(self, rows: Ints, values: NDArray[Any]) -> NDArray[Any]:
         if values.dtype.kind not in "biuf" or values.ndim != 1:
@@ -92,15 +174,8 @@ class _Getter:
         return values.astype(np.float64 if is_float else np.int64, copy=False)
 
     def _number(self, row: int, sample: Any) -> float:
-        try:
+        with blaming(self._dataset, row, self._how):
             value = self._how(sample) if callable(self._how) else self._field(row, sample)
-        except StepfeedError:
-            raise
-        except Exception as error:
-            raise DataError(
-                f"{self._dataset.describe(row)}: {self._name()} failed with "
-                f"{type(error).__name__}: {error}"
-            ) from error
         if getattr(value, "shape", None) in ((), (1,)):  # an array or a tensor of one number
             value = value.item()
         if not isinstance(value, Real) or not abs(value) < 1e308:  # type: ignore[operator]
@@ -124,15 +199,13 @@ class _Getter:
 
     def _refusal(self, row: int, value: Any) -> DataError:
         wanted = "a whole number" if self._whole else "a finite number"
+        is_fraction = self._key == "sizes" and isinstance(value, float) and 0 < value < 2**53
         return DataError(
-            f"{self._dataset.describe(row)}: {self._name()} gives {value!r:.60}: it must be "
-            f"{wanted} of at least 0"
+            f"{self._dataset.describe(row)}: {name_of(self._how, self._key)} gives {value!r:.60}: "
+            f"it must be {wanted} of at least 0"
+            + ". To round sizes up, give a `size_unit`, such as 0.01 for seconds"
+            * is_fraction
         )
-
-    def _name(self) -> str:
-        if callable(self._how):
-            return f"the function {getattr(self._how, '__name__', type(self._how).__name__)}"
-        return f"the field {self._how!r}" if isinstance(self._how, str) else "`sizes`"
 
 
 def _attributes(sample: Any) -> Mapping[str, Any]:
