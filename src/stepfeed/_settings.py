@@ -38,7 +38,7 @@ class ReadSettings:
     field: str | Mapping[str, Any] | None = "text"
     is_field_given: bool = False
     keep: Mapping[str, str | None] | None = None  # with each field's kind, if that is declared
-    sizes: NDArray[Any] | str | Callable[[Any], Any] | None = None
+    sizes: NDArray[Any] | float | str | Callable[[Any], Any] | None = None
     format: str | None = None
     split: str | None = None
     dtype: str | None = None
@@ -46,9 +46,9 @@ class ReadSettings:
     document: Literal["file", "line", "paragraph"] = "file"
     bad_records: Literal["error", "skip"] = "error"
     columns: tuple[str, ...] = ()  # numeric fields that the blend or `sizes` will ask for
-    filter_fields: tuple[str, ...] = ()  # those that `where` names, which the index never holds
+    filter_fields: tuple[str, ...] = ()  # of `where`, `bucket` and the like: never in the index
     only_field: str | None = None  # the index is built, and just this field is wanted now
-    keep_text: bool = False  # the blend's function will look at the records
+    keep_text: bool = False  # a function of the recipe's will look at the records
     verify: bool = False  # check the bytes of every file, whatever its size and times say
     executor: Executor | None = None
 

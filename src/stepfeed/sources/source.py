@@ -12,6 +12,7 @@ from stepfeed.errors import DataError, SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
 from stepfeed.recipe.cutting import separates_documents, setting, view_settings
+from stepfeed.recipe.extras import given_per_row
 from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
 from stepfeed.recipe.where import parse
@@ -20,6 +21,7 @@ from stepfeed.sources.concat import Concatenation
 from stepfeed.sources.contents import Contents, refuse_concat
 from stepfeed.sources.documents import Documents
 from stepfeed.sources.exclusion import Exclusion
+from stepfeed.sources.extras import RowExtras
 from stepfeed.sources.kept_rows import Columns, KeptRows, RowFilter
 from stepfeed.sources.numbers import How, numbers_of
 from stepfeed.sources.pieces import OversizePolicy, Pieces, surveyed
@@ -33,7 +35,7 @@ from stepfeed.sources.surveys import (
     pieces_of,
 )
 from stepfeed.sources.trained import Trained, count_trained, few_targets
-from stepfeed.sources.views import VIEWS
+from stepfeed.sources.views import VIEWS, sizes_name
 from stepfeed.stores.protocol import Column
 from stepfeed.tokenization.warnings import CAUSES
 
@@ -67,9 +69,10 @@ class OpenSource:
         self.sizes = dataset.sizes
         self.contents = Contents(dataset, settings.keep)
         self.targets = self.contents.targets
+        self.extras = RowExtras(dataset, spec, settings.cache)
         self.documents: Documents | None = None  # under concat
         self._filter = RowFilter(
-            Columns(dataset, spec.sizes, settings.cache),
+            Columns(dataset, sizes_name(spec), settings.cache),
             where=None if spec.where is None else parse(spec.where),
             holdout=setting(recipe, spec, "holdout"),
             takes_held_out=recipe.part == "held_out",
@@ -104,6 +107,8 @@ class OpenSource:
 
     @cached_property
     def trained(self) -> Trained | None:
+        if self.spec.targets is not None:  # they need not be tokens
+            return None
         if self.pieces is None or self.documents is None:
             return count_trained(self.dataset, self.contents, self.pieces)
         rows = Pieces(self.sizes, self.pieces.rows, UNCUT)
@@ -139,7 +144,7 @@ class OpenSource:
 
     def numbers(self, how: How) -> Column:
         """Return a number for each row, from a field or a function of its sample."""
-        is_sizes = how is self.spec.sizes
+        is_sizes = how is self.spec.sizes and self.spec.size_unit is None
         return self.sizes if is_sizes else numbers_of(self.dataset, how, self.settings.cache)
 
     def first_episodes(self, count: int) -> Pieces:
@@ -322,8 +327,9 @@ def _read_settings(
         is_field_given="field" in spec.model_fields_set,
         keep=dict.fromkeys(spec.keep) if isinstance(spec.keep, tuple) else spec.keep,
         columns=tuple(sorted({column for column in columns if isinstance(column, str)})),
-        filter_fields=tuple(leaf.value for leaf in in_where if leaf.op == "field"),
-        keep_text=callable(by),
+        filter_fields=tuple(leaf.value for leaf in in_where if leaf.op == "field")
+        + tuple(how for how in given_per_row(spec) if isinstance(how, str)),
+        keep_text=any(map(callable, (by, *given_per_row(spec)))),
         verify=verify,
         executor=executor,
         **{key: getattr(spec, key) for key in _READ_AS_GIVEN},
