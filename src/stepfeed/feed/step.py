@@ -35,12 +35,14 @@ class Step:
     lr: float | None  # None when the recipe has no `lr`
     tokens: int
     targets: int
+    extra_sizes: dict[str, int] = field(repr=False)  # the total of each
     samples: Samples
     batches: list[Batch] = field(repr=False)
     source: str | None  # under Blend(per="step")
     dp_rank: int = field(repr=False)
     dp_size: int = field(repr=False)
     _sample_targets: Ints = field(repr=False)  # of each of `samples`
+    _sample_extra_sizes: Mapping[str, Ints] = field(repr=False)  # likewise
     _classes: Mapping[str, str] = field(repr=False)  # by source, a class that is not `labels`
     _identity: str = field(repr=False)  # of the recipe, data and layout; ranks must agree on it
     _windows: Callable[[], dict[str, WindowView]] = field(repr=False)

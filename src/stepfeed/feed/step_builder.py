@@ -16,6 +16,7 @@ from stepfeed.batching.plan import Plan, plan_step
 from stepfeed.batching.twofold import plan_twofold
 from stepfeed.batching.weights import loss_weights
 from stepfeed.errors import SettingError
+from stepfeed.feed.extras import StepExtras, check_extras
 from stepfeed.feed.step import Batch, Step
 from stepfeed.feed.twofold import check_room, refuse_mixing, sizes_in_step
 from stepfeed.order import state
@@ -55,17 +56,30 @@ def check_layout(order: Order, layout: Layout) -> None:
             check_room(source, kind, layout)
         else:
             source.check_fit(*_length_limit(layout))
+    # A run over held-out rows may lack the source that a limit is for.
+    check_extras(order.sources, layout, is_whole_recipe=order.recipe.part == "train")
 
 
-def lay_out(order: Order, step_range: StepRange, layout: Layout, dp_size: int) -> Plan:
+def lay_out(
+    order: Order,
+    step_range: StepRange,
+    layout: Layout,
+    dp_size: int,
+    step_extras: StepExtras | None = None,
+) -> Plan:
     """Plan a range of one step."""
     sizes = step_range.samples.sizes
+    extras = (step_extras or StepExtras(order.sources, layout)).of(step_range.samples)
     if kind := order.sources[step_range.samples.sources[0]].contents.twofold:
-        return plan_twofold(sizes_in_step(order.sources, step_range.samples), kind, layout, dp_size)
+        return plan_twofold(
+            sizes_in_step(order.sources, step_range.samples), kind, layout, dp_size, extras
+        )
     if sizes.max() > layout.longest:  # only a growing store's rows can come unannounced
         source, row, start, stop, _ = step_range.samples.table[sizes.argmax()].tolist()
         raise order.sources[source].too_long(row, stop - start, *_length_limit(layout))
-    return plan_step(sizes, layout, dp_size)
+    return plan_step(
+        sizes, layout, dp_size, extra_sizes=extras.sizes or None, buckets=extras.buckets
+    )
 
 
 class StepBuilder:
@@ -76,6 +90,7 @@ class StepBuilder:
         self._layout = layout
         self._rank = rank
         self._size = size
+        self._extras = StepExtras(order.sources, layout)
         self._lr = learning_rate(order, cursor)
         self._identity = digest(state.save(order, cursor), repr(layout), size)
         self._unseen = {n for n, each in enumerate(order.sources) if not each.dataset.knows_targets}
@@ -84,7 +99,7 @@ class StepBuilder:
         ]
 
     def plan(self, step_range: StepRange) -> Planned:
-        plan = lay_out(self._order, step_range, self._layout, self._size)
+        plan = lay_out(self._order, step_range, self._layout, self._size, self._extras)
         return Planned(step_range, plan, plan[self._rank])
 
     def finish(self, planned: Planned) -> Step:
@@ -98,18 +113,20 @@ class StepBuilder:
             for batch in batches:
                 batch._sequence_sizes = sizes_in_step(order.sources, batch.samples)
         lr = rate_at(self._lr, step_range.before.step, step_range.before.tokens)
-        total = int(targets.sum())
+        total, extra_sizes = int(targets.sum()), planned.plan.extra_sizes
         return Step(
             index=step_range.before.step,
             lr=lr,
             tokens=step_range.after.tokens - step_range.before.tokens,
             targets=total,
+            extra_sizes={name: int(each.sum()) for name, each in extra_sizes.items()},
             samples=samples,
             batches=batches,
             source=samples[0].source if recipe.blend.per == "step" else None,
             dp_rank=self._rank,
             dp_size=self._size,
             _sample_targets=targets,
+            _sample_extra_sizes=extra_sizes,
             _classes=self._classes(),
             _identity=self._identity,
             _windows=partial(windows_of, step_range),

@@ -23,8 +23,8 @@ class Loss:
     Attributes:
         summed: The micro-batch's summed loss, or one summed loss a sample.
         terms: More summed losses by name, each as `(total, count)`. The total is one sum, or one
-            a sample. It is divided by the step's own count of "samples", "tokens" or "targets",
-            trained on, and reported under its name.
+            a sample. It is divided by the step's own count of "samples", "tokens", "targets" or
+            an extra size, trained on, and reported under its name.
         auxiliary: Losses that are already means over the micro-batch. Each is weighted by the
             micro-batch's share of the step's tokens, trained on, and reported under its name.
         metrics: Numbers that are only reported. One that is summed like the loss is averaged

@@ -32,7 +32,7 @@ class Work(NamedTuple):
     """This rank's passes, and the totals of all ranks."""
 
     passes: Iterable[Pass]
-    counts: Mapping[str, int]  # of samples, tokens and targets
+    counts: Mapping[str, int]  # of samples, tokens, targets and each extra size
     packed: bool
     sources: Sequence[str] = ()
     source_targets: Sequence[float] = ()
@@ -61,6 +61,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         "step number": step.index,
         "recipe, data or layout": zlib.crc32(step._identity.encode()),
         "place in the data": zlib.crc32(step.samples.table.tobytes()),
+        "set of extra sizes": _checksum(step._sample_extra_sizes.values()),
     }
     advice = (
         "give every rank the same recipe, data and Layout, and load the same state on each. "
@@ -86,6 +87,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     if ranks.sharded:  # its ranks check a model together, even if their sources collate otherwise
         packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
     counts = {"samples": len(step.samples), "tokens": step.tokens, "targets": step.targets}
+    counts |= step.extra_sizes
     names, targets = step.samples.names, step._sample_targets
     by_source = (
         np.bincount(step.samples.sources, each, len(names)) for each in (targets, targets > 0)
@@ -98,6 +100,9 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
     facts = {
         "set of samples": zlib.crc32(plan.indices.tobytes() + lengths.tobytes()),
         "set of loss weights": zlib.crc32(weights.tobytes()),
+        "set of extra sizes or buckets": _checksum(
+            [*plan.extra_sizes.values(), plan._extras.buckets]
+        ),
         "layout": zlib.crc32(repr(plan.layout).encode()),
     }
     advice = "give every rank the whole rollout batch, and make the same plan on each"
@@ -116,7 +121,12 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
         for micro in plan[ranks.rank]
     )
     counts = {"samples": len(lengths), "tokens": int(lengths.sum())}
+    counts |= {name: int(each.sum()) for name, each in plan.extra_sizes.items()}
     return Work(passes, counts | {"targets": int(plan.targets.sum())}, plan.layout.packed)
+
+
+def _checksum(arrays: Iterable[Ints | None]) -> int:
+    return zlib.crc32(b"".join(each.tobytes() for each in arrays if each is not None))
 
 
 def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:
