@@ -32,6 +32,15 @@ def share_skips(step: Step, ranks: Ranks) -> None:
         ]
 
 
+def counts_of_the_rest(step: Step) -> dict[str, int]:
+    """Return a settled step's counts without its skipped samples, as its `targets` already are."""
+    if step._skips is None or not step.skipped.any():
+        return {}
+    kept, sizes = ~step.skipped, {"tokens": step.samples.sizes, **step._sample_extra_sizes}
+    totals = {name: int(each[kept].sum()) for name, each in sizes.items()}
+    return totals | {"samples": int(kept.sum())}
+
+
 def zero_missing_gradients(model: nn.Module) -> None:
     """Leave a model as a step with no targets does, when there was no data to run at all."""
     for weight in model.parameters():

@@ -13,7 +13,7 @@ from stepfeed.batching.take import take
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.ranks import Ranks
-from stepfeed.torch.skips import has_news, share_skips
+from stepfeed.torch.skips import counts_of_the_rest, has_news, share_skips
 
 
 class Pass(NamedTuple):
@@ -90,9 +90,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
     counts = {"samples": len(step.samples), "tokens": step.tokens, "targets": step.targets}
     counts |= step.extra_sizes
-    if (skipped := step.skipped).any():
-        counts["samples"] -= int(skipped.sum())
-        counts["tokens"] -= int(step.samples.sizes[skipped].sum())
+    counts |= counts_of_the_rest(step)
     names, targets = step.samples.names, step._sample_targets
     by_source = (
         np.bincount(step.samples.sources, each, len(names)) for each in (targets, targets > 0)
