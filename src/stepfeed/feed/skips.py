@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -145,14 +146,14 @@ class Skips:
             emptied += [batch] * batch.filler
         skips.counts.unsettled += skips.counts.of(samples.sources[skips.skipped])
         skips.counts.latest |= skips.latest
-        for batch in emptied:  # each has data of its own, which a loss function may change
-            found = next(self._filler_data(samples, skips, micro_batches[0], submit), None)
-            if found is None:
-                break
-            [batch.data] = found
-        else:
-            return
-        step.batches = _borrowing(step.batches, emptied)
+        if emptied:
+            short = self._filler_data(samples, skips, micro_batches[0], submit)
+            own = (batch.data for batch in step.batches if batch.data is not None)
+            data = next(chain(short, own), None)
+            for batch in emptied:
+                batch.data = copy(data)  # a loss function may take it apart
+            if data is None:
+                step.batches = []
 
     def _log(self, step: Step, place: int, reason: str) -> str:
         source, row = step.samples.table[place, :2].tolist()
@@ -162,15 +163,15 @@ class Skips:
 
     def _filler_data(
         self, samples: Samples, skips: StepSkips, like: MicroBatch, submit: Submit
-    ) -> Iterator[list[Any]]:
+    ) -> Iterator[Any]:
         """Yield the data of single samples: the step's shortest first, then others of a source."""
         others = samples[np.flatnonzero(~skips.skipped)]
         by_size = others[np.lexsort((others.sizes, others.sizes < 2))]  # a shifted loss needs two
         for candidates in (by_size, self._spares(samples)):
             for place in range(len(candidates)):
                 one = candidates[place : place + 1]
-                data = submit(one, [fitted(like, one, self._order.sources)])()
-                if not isinstance(data[0], Thinned):
+                [data] = submit(one, [fitted(like, one, self._order.sources)])()
+                if not isinstance(data, Thinned):
                     yield data
 
     def _spares(self, samples: Samples) -> Samples:
@@ -182,16 +183,6 @@ class Skips:
         table = np.column_stack([np.full(count, number), *spans, np.zeros(count, np.int64)])
         is_excluded = source.exclusion.hits(*spans) if source.exclusion else np.zeros(count, bool)
         return Samples(samples.names, table[~is_excluded])
-
-
-def _borrowing(batches: list[Batch], emptied: list[Batch]) -> list[Batch]:
-    """Give fillers the data of another batch. If none has any, there is nothing to run."""
-    lender = next((batch for batch in batches if batch.data is not None), None)
-    if lender is None:
-        return []
-    for batch in emptied:
-        batch.data = copy(lender.data)
-    return batches
 
 
 def _keep(batch: Batch, kept: Ints) -> None:

@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from stepfeed._samples import Samples
+from stepfeed.collate.frames import Frame
 from stepfeed.collate.tokens import TokenRow, ids_of, is_token_sample, length_of
 from stepfeed.collate.twofold import TwoRows
 from stepfeed.errors import DataError, SkipSample, failure
@@ -27,7 +29,12 @@ class Transform:
         self._dataset = source.dataset
         self._contents = source.contents
         self._is_joined = source.documents is not None
-        self._sizes = source.spec.sizes
+        spec = source.spec
+        self._counts_labels = spec.targets is None
+        given = {"size": spec.sizes, "targets": spec.targets, **(spec.extra_sizes or {})}
+        self._measures: dict[str, Any] = {
+            what: how for what, how in given.items() if callable(how) or isinstance(how, str)
+        }
         self._for_default = for_default
 
     def apply(self, loaded: list[Any], samples: Samples, watch: Watcher | None) -> list[Any]:
@@ -54,10 +61,12 @@ class Transform:
             raise problem from error
         if result is None:
             raise self._refusal(row, "returned None", "return the sample")
-        before = self._tokens(sample, row, size)
-        if before is None:
-            self._check_record(sample, result, row)
-        elif self._for_default or is_token_sample(result) or isinstance(before, TwoRows):
+        self._measure_again(sample, result, row)
+        if isinstance(sample, Frame) and isinstance(result, Mapping):
+            return self._as_frame(sample, result, row)
+        if (before := self._tokens(sample, row, size)) is None:
+            return result
+        if self._for_default or is_token_sample(result) or isinstance(before, TwoRows):
             after = self._checked_tokens(before, result, row, size)
             if self._for_default:
                 return _with_new_fields(after, sample, result)
@@ -90,19 +99,27 @@ class Transform:
         if isinstance(before, TwoRows) and isinstance(after, TwoRows):
             sizes = ([len(each.ids) for each in both.rows] for both in (before, after))
             self._compare(row, "sizes", *sizes)
-        elif isinstance(before, TokenRow) and isinstance(after, TokenRow):
+        elif isinstance(before, TokenRow) and isinstance(after, TokenRow) and self._counts_labels:
             self._compare(row, "targets", before.targets, after.targets)
         return after
 
-    def _check_record(self, sample: Any, result: Any, row: int) -> None:
-        """Measure a record again, unless it was decoded into something that `sizes` never saw."""
-        how, sizes = self._sizes, []
-        if (callable(how) or isinstance(how, str)) and _has_same_types(sample, result):
+    def _measure_again(self, sample: Any, result: Any, row: int) -> None:
+        """Check the recipe's own numbers, unless a field was decoded into what they never saw."""
+        for what, how in self._measures.items() if _has_same_types(sample, result) else ():
+            numbers = []
             with suppress(Exception):  # what it reads may be gone
                 found = (how(x) if callable(how) else find_field(x, how) for x in (sample, result))
-                sizes = list(map(float, found))
-        if sizes:
-            self._compare(row, "size", *(f"{size:g}" for size in sizes))
+                numbers = [f"{float(number):.7g}" for number in found]
+            if numbers:
+                self._compare(row, what, *numbers)
+
+    def _as_frame(self, sample: Frame, result: Mapping[str, Any], row: int) -> Frame:
+        """Default collation knows a frame by its class, which `{**frame}` loses."""
+        for name in filter(result.__contains__, ("atype", "coord")):
+            self._compare(row, "atoms", len(sample[name]), len(result[name]))
+        frame = Frame(result)
+        frame.fields = sample.fields
+        return frame
 
     def _compare(self, row: int, what: str, before: object, after: object) -> None:
         if before != after:
@@ -121,8 +138,10 @@ class Transform:
 
 def _copied(value: Any) -> Any:
     """Or a transform that works in place would change Python data for every later epoch."""
-    if type(value) is dict:
-        return {name: _copied(part) for name, part in value.items()}
+    if isinstance(value, dict):
+        made = copy(value)
+        made.update((name, _copied(part)) for name, part in value.items())
+        return made
     if type(value) is tuple:
         return tuple(map(_copied, value))
     if type(value) is list:
