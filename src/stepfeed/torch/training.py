@@ -74,6 +74,9 @@ def accumulate(
     no_sync = no_sync or partial(without_sync, ranks, defer_fsdp_sync)
 
     tally = Tally(work)
+    if isinstance(step, Step) and not step.batches:  # no rank could read anything
+        zero_missing_gradients(model)
+        return tally.reduce(ranks, Fractions()).divide()
     guarded = check_packing and work.packed
     with (
         guard_packing(model, loss_fn, autocast) if guarded else nullcontext(),
@@ -85,8 +88,6 @@ def accumulate(
                 objective = tally.add(loss, one) * ranks.gradient_divisor
                 before_backward()
                 backward(objective if scaler is None else scaler.scale(objective))
-    if isinstance(step, Step) and not step.batches:
-        zero_missing_gradients(model)
     return tally.reduce(ranks, Fractions()).divide()
 
 
