@@ -282,3 +282,26 @@ def test_show_transforms_and_tells_of_skips(capsys):
     assert step["samples"][0]["text"] == "2 2"
     print_step(step, full=False)
     assert "s, row 1 | 9 tokens | epoch 0 | skipped: torn" in capsys.readouterr().out
+
+
+def test_frames_of_atoms_stay_frames(tmp_path):
+    def transform(frame):
+        if frame["energy"] == 1:
+            raise sf.SkipSample
+        return {**frame, "coord": frame["coord"] + 1}
+
+    for name, text in {"type": "0 1", "coord": "0 0 0 0 0 0\n" * 3, "energy": "0\n1\n2"}.items():
+        write(tmp_path / f"{name}.raw", text)
+    write(tmp_path / "nopbc", "")
+    [step] = sf.Feed(recipe_of(tmp_path, transform), LAYOUTS[1])
+    data = step.batches[0].data
+    assert (data["natoms"].tolist(), data["coord"].sum()) == ([2, 2], 12)
+    with pytest.raises(sf.StepfeedError, match="changed its atoms from 2 to 1"):
+        list(sf.Feed(recipe_of(tmp_path, lambda frame: {**frame, "coord": frame["coord"][:1]})))
+
+
+def test_a_store_that_grows_is_transformed_in_a_worker(tmp_path):
+    log = sf.EpisodeLog(tmp_path)
+    log.append({"input_ids": ROWS[:8]})
+    recipe = recipe_of(log, skipping(2), window=sf.Window(episodes=1, count=1))
+    assert trained_rows(sf.Feed(recipe, workers=1)) == [0, 1, 3, 4, 5, 6, 7]
