@@ -13,6 +13,7 @@ from stepfeed.batching.take import take
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.skips import counts_of_the_rest, has_news, share_skips
 
 
 class Pass(NamedTuple):
@@ -32,7 +33,7 @@ class Work(NamedTuple):
     """This rank's passes, and the totals of all ranks."""
 
     passes: Iterable[Pass]
-    counts: Mapping[str, int]  # of samples, tokens and targets
+    counts: Mapping[str, int]  # of samples, tokens, targets and each extra size
     packed: bool
     sources: Sequence[str] = ()
     source_targets: Sequence[float] = ()
@@ -61,12 +62,14 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         "step number": step.index,
         "recipe, data or layout": zlib.crc32(step._identity.encode()),
         "place in the data": zlib.crc32(step.samples.table.tobytes()),
+        "set of extra sizes": _checksum(step._sample_extra_sizes.values()),
     }
     advice = (
         "give every rank the same recipe, data and Layout, and load the same state on each. "
         "Call set_weights on all of them, with the same weights after the same step"
     )
-    _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
+    if _agree(ranks, step.dp_rank, step.dp_size, facts, advice, has_news(step)):
+        share_skips(step, ranks)
     passes = (
         Pass(
             one.data,
@@ -86,6 +89,8 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
     if ranks.sharded:  # its ranks check a model together, even if their sources collate otherwise
         packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
     counts = {"samples": len(step.samples), "tokens": step.tokens, "targets": step.targets}
+    counts |= step.extra_sizes
+    counts |= counts_of_the_rest(step)
     names, targets = step.samples.names, step._sample_targets
     by_source = (
         np.bincount(step.samples.sources, each, len(names)) for each in (targets, targets > 0)
@@ -98,6 +103,9 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
     facts = {
         "set of samples": zlib.crc32(plan.indices.tobytes() + lengths.tobytes()),
         "set of loss weights": zlib.crc32(weights.tobytes()),
+        "set of extra sizes or buckets": _checksum(
+            [*plan.extra_sizes.values(), plan._extras.buckets]
+        ),
         "layout": zlib.crc32(repr(plan.layout).encode()),
     }
     advice = "give every rank the whole rollout batch, and make the same plan on each"
@@ -116,12 +124,20 @@ def _share_of_plan(plan: Plan, batch: Any, ranks: Ranks) -> Work:
         for micro in plan[ranks.rank]
     )
     counts = {"samples": len(lengths), "tokens": int(lengths.sum())}
+    counts |= {name: int(each.sum()) for name, each in plan.extra_sizes.items()}
     return Work(passes, counts | {"targets": int(plan.targets.sum())}, plan.layout.packed)
 
 
-def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:
-    dp_ranks, dp_sizes, *columns = ranks.gather(
-        torch.tensor([dp_rank, dp_size, *facts.values()])
+def _checksum(arrays: Iterable[Ints | None]) -> int:
+    return zlib.crc32(b"".join(each.tobytes() for each in arrays if each is not None))
+
+
+def _agree(
+    ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str, flag: bool = False
+) -> bool:
+    """Refuse ranks that differ in any of the `facts`. Return whether any has raised its `flag`."""
+    flags, dp_ranks, dp_sizes, *columns = ranks.gather(
+        torch.tensor([flag, dp_rank, dp_size, *facts.values()])
     ).T.tolist()
     if wrong := set(dp_sizes) - {ranks.size}:
         found = f"the step is laid out for dp_size {min(wrong)}, but the model"
@@ -143,3 +159,4 @@ def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advi
         for rank, value in enumerate(values):
             if value != values[0]:
                 raise SettingError(f"rank {rank} has another {fact} than rank 0: {advice}")
+    return any(flags)
