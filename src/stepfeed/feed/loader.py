@@ -40,9 +40,12 @@ class Loader:
         if self.dataset.read_spans is not None:
             pieces = self.dataset.read_spans(rows, samples.starts, samples.stops)
         else:
-            columns = rows, self.dataset.sizes[rows], samples.starts, samples.stops
-            whole = self._read(samples, watch)
-            pieces = map_unskipped(contents.piece, whole, *columns)
+            sizes, whole = self.dataset.sizes[rows], self._read(samples, watch)
+            if contents.are_records and (sizes == samples.sizes).all():
+                return whole
+            pieces = map_unskipped(
+                contents.piece, whole, rows, sizes, samples.starts, samples.stops
+            )
         if not self._for_default:
             return pieces
         return map_unskipped(contents.collatable, pieces, rows, samples.sizes)

@@ -24,9 +24,9 @@ def resume_warnings(
     ahead = [step for step in order.recipe.skip_steps if step > cursor.step]
     if ahead and not all(edit.startswith(_HARMLESS) for edit in edits):
         yield (
-            f"the other edits move samples between steps, so the skip before step {ahead[0]:,} passes "
-            "over other data than that step had. To step over known data, make them only once the "
-            "skip is behind the checkpoint"
+            f"the other edits move samples between steps, so the skip before step {ahead[0]:,} "
+            "passes over other data than that step had. To step over known data, make them from "
+            "a checkpoint after the skip"
         )
     for first in order.start.samplers:
         source, record = first.source, saved["sources"].get(first.source.name)

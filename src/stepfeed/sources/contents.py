@@ -79,6 +79,11 @@ class Contents:
         fields = self._kind.fields if self._kind else self._dataset.fields
         return fields.class_field if fields else None
 
+    @property
+    def are_records(self) -> bool:
+        """Whether the samples are known not to be tokens, so that a whole one is used as it is."""
+        return self._kind is not None and self._kind.fields is None
+
     def targets(self, rows: Ints, starts: Ints, stops: Ints) -> Ints:
         """Return the loss terms of [start, stop) of each row, reading as few as can be."""
         dataset = self._dataset

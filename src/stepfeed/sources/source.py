@@ -1,6 +1,7 @@
 """A recipe's source, opened: its dataset, and the pieces that its rows are cut into."""
 
 import logging
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from stepfeed.recipe.extras import given_per_row
 from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
 from stepfeed.recipe.where import parse
+from stepfeed.sources import view_warnings
 from stepfeed.sources.closing import closed_when_cut
 from stepfeed.sources.concat import Concatenation
 from stepfeed.sources.contents import Contents, refuse_concat
@@ -96,6 +98,8 @@ class OpenSource:
             self._check_targets(self.pieces)
         elif spec.where is not None:
             check_growing(self._filter, spec.window.start)
+        for warning in self._of_views():
+            self._warn(warning)
         self.exclusion = Exclusion(spec.exclude, dataset, self.pieces) if spec.exclude else None
         self._last_window: tuple[int, int, Pieces] | None = None
 
@@ -213,7 +217,8 @@ class OpenSource:
                 f"source {self.name!r} has samples of {size:,} tokens, over {setting} {limit:,}: "
                 f"raise it, or set max_length to {limit:,} or less"
             )
-        fix = f"set oversize to {'split, truncate or skip' if self.splits_well(row) else 'skip'}"
+        policies = "split, truncate, skip or concat" if self.splits_well(row) else "skip"
+        fix = f"set oversize to {policies}"
         if setting != "max_length":
             fix = f"set max_length to {limit:,} or less and {fix.removeprefix('set ')}"
         return DataError(
@@ -251,6 +256,16 @@ class OpenSource:
         if is_countable and pieces.survey and not self.splits_well(pieces.survey.longest_row):
             for warning in few_targets(self.trained, self.policy.oversize) if self.trained else ():
                 self._warn(warning)
+
+    def _of_views(self) -> Iterator[str]:
+        pieces, documents = self.pieces, self.documents
+        if pieces is None or pieces.survey is None or self.recipe.part != "train":
+            return
+        yield from view_warnings.of_holdout(self.dataset, pieces, self._filter.holdout)
+        if documents is not None:
+            is_known = documents.dataset.knows_targets  # or it would take a read
+            is_plain = not is_known or self.splits_well(pieces.survey.longest_row)
+            yield from view_warnings.of_concat(documents, is_plain)
 
     def _check_pieces(self, pieces: Pieces) -> None:
         survey, max_length = pieces.survey, self.policy.max_length

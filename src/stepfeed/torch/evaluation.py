@@ -108,8 +108,8 @@ def _refuse_repeats(step: Step | Plan) -> None:
         again = step.samples[int(step.samples.epochs.argmax())]
         raise SettingError(
             f"{again} comes a second time, at step {step.index} of the evaluation: "
-            "evaluate on recipe.held_out(), or leave `steps`, `tokens` and `epochs` out of a recipe "
-            "for evaluation"
+            "evaluate on recipe.held_out(), or leave `steps`, `tokens` and `epochs` out of a "
+            "recipe for evaluation"
         )
 
 
