@@ -38,6 +38,12 @@ def inlined(function: Function) -> Function:
     return function
 
 
+def borrowing(function: Function, inline: bool = False) -> Function:
+    """Like `kernel_helper`, for one that makes no array: it counts no references at all."""
+    register_jitable(forceinline=inline, _nrt=False, error_model="numpy")(function)
+    return function
+
+
 kernel_helper(random_word)  # from here, since `_random` must not import Numba
 
 
