@@ -35,7 +35,7 @@ def assign(
     if extras.constrain(layout):
         problem = as_problem(items, order, layout, extras, groups)
         if problem.buckets.any() or not is_within_limits(problem, bins):
-            bins, slots = plan_vector(problem, layout, ranks)
+            bins, slots = plan_vector(problem, order, layout, ranks)
     unsorted = np.empty(len(bins), np.int64)
     unsorted[order] = bins
     return Assignment(unsorted if groups is None else unsorted[groups], slots)
@@ -45,7 +45,8 @@ def assign_sides(widths: Ints, layout: Layout, ranks: int, extras: Extras) -> As
     """`widths[sample, side]` are legal widths. A bin's count times their largest sum must fit."""
     order = _largest_first(totals := widths.sum(axis=1))
     items = Items(widths[order], cost_of(layout, totals[order]), np.ones(len(order), np.int64))
-    bins, slots = plan_vector(as_problem(items, order, layout, extras, None), layout, ranks)
+    problem = as_problem(items, order, layout, extras, None)
+    bins, slots = plan_vector(problem, order, layout, ranks)
     return Assignment(bins[order.argsort()], slots)
 
 

@@ -1,7 +1,7 @@
 """Plans micro-batches under several limits at once, or in buckets: vector bin packing.
 
-First-fit in a few orders gives the slots, and dissolving bins may save some. The packings that
-have no more than those are then balanced, and the quickest is taken.
+First-fit in a few orders gives the slots, and if rows are packed, dissolving bins may save some.
+Packings with no more than those are then balanced, and the quickest is taken.
 """
 
 from collections.abc import Iterator
@@ -31,7 +31,8 @@ _EFFORT = 400  # swaps weighed for each item, in one search
 _MOST_EFFORT = 2_000_000  # past this, a tenth as many
 _ROUNDS = 6  # of forming slots and balancing them
 _REACH = 256  # bins of other slots that a slot swaps with
-_BISECTIONS = 8
+_BISECTIONS = 7
+_FEW = 512  # items, up to which several orders are bisected
 
 
 class _Order(NamedTuple):
@@ -39,21 +40,24 @@ class _Order(NamedTuple):
     patience: int
 
 
-def plan_vector(problem: Problem, layout: Layout, ranks: int) -> tuple[Ints, int]:
-    """Return each item's bin, and the number of slots. Bin b is in slot b // ranks."""
+def plan_vector(problem: Problem, ties: Ints, layout: Layout, ranks: int) -> tuple[Ints, int]:
+    """Return each item's bin, and the number of slots. Bin b is in slot b // ranks.
+
+    Of two like items, that with the lower of `ties` is placed first.
+    """
     packer = _Packer(problem, layout, ranks)
-    least = slots_for(int(packer.bounds.sum()), layout, ranks)
-    packings = [(order, packer.first_fit(order)) for order in _orders(problem, packer.shares)]
-    dense = packer.with_fewer_bins(min((bins for _, bins in packings), key=_count), least)
+    packings = [(each, packer.first_fit(each)) for each in _orders(problem, packer.shares, ties)]
+    dense = min((bins for _, bins in packings), key=_count)
+    if layout.packed:  # in padded rows, a slot that is saved this way costs more in padding
+        dense = packer.with_fewer_bins(dense, slots_for(int(packer.bounds.sum()), layout, ranks))
     slots = slots_for(_count(dense), layout, ranks)
-    if ranks == layout.count_multiple == 1 and layout.packed:  # nothing waits for anything
-        return dense, slots
+    if slots * ranks == 1 or (ranks == layout.count_multiple == 1 and layout.packed):
+        return dense, slots  # nothing waits for anything
 
     costs = problem.sizes[:-1, COST]
     near_enough = NEAR_ENOUGH * max(costs.sum() / ranks + 0.5, costs.max())
-    fitting = [(order, bins) for order, bins in packings if _count(bins) <= slots * ranks]
     best, best_time = dense, np.inf
-    for start in packer.starts(fitting, slots) if fitting else [dense]:
+    for start in packer.starts(packings, dense, slots):
         bins, time = packer.balanced(start, slots)
         if time < best_time:
             best, best_time = bins, time
@@ -90,18 +94,18 @@ def _bounds(problem: Problem, shares: Floats) -> Ints:
     return np.array(np.maximum(np.ceil(totals * (1 - 1e-9)), 1), np.int64)
 
 
-def _orders(problem: Problem, shares: Floats) -> Iterator[_Order]:
+def _orders(problem: Problem, shares: Floats, ties: Ints) -> Iterator[_Order]:
     """Yield orders for first-fit. No one of them suits every step."""
     items, sizes = len(shares), problem.sizes[:-1]
 
     def by(*keys: Floats | Ints) -> Ints:
         """Sort by bucket, and then by falling keys."""
-        return np.lexsort((*(-key for key in reversed(keys)), problem.buckets))
+        return np.lexsort((ties, *(-key for key in reversed(keys)), problem.buckets))
 
     total = shares.sum(axis=1)
     dealt = np.arange(items) % -(-items // _SHARE)
     for key in (shares.max(axis=1), total, shares @ shares.sum(axis=0), shares[:, 0]):
-        order = by(key, total)
+        order = by(key)
         yield _Order(order[np.lexsort((dealt, problem.buckets[order]))], _SHARE)
 
     # Padding is least where like samples lie together: by one size, or in strips of it, as in
@@ -150,17 +154,25 @@ class _Packer:
                 bins = packing.bins - (packing.bins > victim)
         return bins
 
-    def starts(self, fitting: list[tuple[_Order, Ints]], slots: int) -> Iterator[Ints]:
-        """Yield the best of these packings, and then the best with its bins made even."""
+    def starts(
+        self, packings: list[tuple[_Order, Ints]], dense: Ints, slots: int
+    ) -> Iterator[Ints]:
+        """Yield packings for the local search to begin from, the quickest to make first."""
+        count = slots * self.ranks
 
         def time(bins: Ints) -> float:
-            return self._lock_step(packing_of(self.problem, bins, slots * self.ranks))
+            return self._lock_step(packing_of(self.problem, bins, max(count, _count(bins))))
 
-        fitting = sorted(fitting, key=lambda each: time(each[1]))
-        yield fitting[0][1]
-        if not self.problem.has_fixed_rows:  # a fixed shape is best filled
-            tried = fitting[: 1 if self.layout.packed else 3]
+        packings = sorted(packings, key=lambda each: time(each[1]))
+        fitting = [(order, bins) for order, bins in packings if _count(bins) <= count]
+        yield fitting[0][1] if fitting else dense
+        if fitting and not self.problem.has_fixed_rows:  # a fixed shape is best filled
+            tried = fitting[: 1 if self.layout.packed or len(dense) > _FEW else 3]
             yield min((self._multifit(order, bins, slots) for order, bins in tried), key=time)
+        least_padded = packings[0][1]
+        if not self.layout.packed and _count(least_padded) > count:
+            fewer = self.with_fewer_bins(least_padded, slots)
+            yield from [fewer] if _count(fewer) <= count else []
 
     def balanced(self, bins: Ints, slots: int) -> tuple[Ints, float]:
         """Form slots from bins of like time and balance each. Return the lock-step time too."""
@@ -168,6 +180,11 @@ class _Packer:
         if self.layout.count_multiple > 1:
             bins = without_empty_bins(bins.copy(), count)
         packing = packing_of(self.problem, bins, count)
+        if not self.layout.packed and self.ranks > 1 and slots > 1:  # first cut the padding
+            trimmed = packing_of(self.problem, bins, count)
+            for _ in range(2):
+                balance(self.problem, trimmed, 1, _REACH, effort // 2)
+            packing = min(packing, trimmed, key=self._lock_step)
         for number in range(_ROUNDS):
             packing = packing_of(self.problem, heaviest_first(packing.bins, packing.times), count)
             reach, own = self.ranks + _REACH * (number > 0 or self.ranks == 1), effort // 2

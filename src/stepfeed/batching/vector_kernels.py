@@ -4,17 +4,21 @@
 `held[bin, 1]` its second largest. So a swap is weighed without going through the bin's items.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepfeed._jit import inlined, kernel, kernel_helper
+from stepfeed._jit import borrowing, kernel
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.local_search import END, TOLERANCE, relink
 
 COST, COUNT, TOKENS = range(3)  # columns. After the sides of the tokens come the extra sizes
-_EXCESS, _SLOWER, _TOTAL_TIME = range(3)  # what a swap is to lessen
+# These are NumPy's, as Numba would compile a helper once more for each plain constant.
+_EXCESS, _SLOWER, _TOTAL_TIME = np.arange(3).astype(np.int64)  # what a swap is to lessen
+_NONE: Any = np.int64(END)
+_ONLY: Any = np.int64(0)
 _LEAST_GAIN = 1e-9
 
 
@@ -28,7 +32,7 @@ class Problem(NamedTuple):
     has_fixed_rows: bool
 
 
-@inlined
+@partial(borrowing, inline=True)
 def _weigh(problem: Problem, held: Floats, each: int, out: int, into: int) -> tuple[float, float]:
     """Return how far a bin is over its limits, and its time, with item `into` in place of `out`."""
     sizes, limits = problem.sizes, problem.limits
@@ -54,7 +58,7 @@ def _weigh(problem: Problem, held: Floats, each: int, out: int, into: int) -> tu
     return excess, count * width * (1 + problem.quadratic_cost * width)
 
 
-@inlined
+@borrowing
 def _add(problem: Problem, held: Floats, each: int, item: int) -> None:
     for column in range(len(problem.limits)):
         size, before = problem.sizes[item, column], held[each, 0, column]
@@ -71,19 +75,19 @@ def first_fit(problem: Problem, order: Ints, longest_time: float, patience: int)
     items, columns = len(order), len(problem.limits)
     bins, after = np.empty(items, np.int64), np.arange(1, items + 1)
     held = np.empty((1, 2, columns))
-    head = number = 0
+    buckets, head, number = problem.buckets, 0, 0
     while head < items:
         for column in range(columns):
             held[0, 0, column] = held[0, 1, column] = 0.0
-        bucket, before, position, misses = problem.buckets[order[head]], END, head, 0
+        bucket, before, position, misses = buckets[order[head]], END, head, 0
         is_empty = True
         while position < items and misses < patience:
             item = order[position]
-            if problem.buckets[item] != bucket:
+            if buckets[item] != bucket:
                 break
-            excess, time = _weigh(problem, held, 0, END, item)
+            excess, time = _weigh(problem, held, _ONLY, _NONE, item)
             if is_empty or (excess == 0 and time <= longest_time):
-                _add(problem, held, 0, item)
+                _add(problem, held, _ONLY, item)
                 bins[item], is_empty = number, False
                 if before == END:
                     head = after[position]
@@ -123,7 +127,7 @@ def _fill(problem: Problem, packing: Packing) -> None:
         _recount(problem, packing, each)
 
 
-@kernel_helper
+@borrowing
 def _recount(problem: Problem, packing: Packing, each: int) -> None:
     held, item = packing.held, packing.first[each]
     for column in range(len(problem.limits)):
@@ -131,10 +135,10 @@ def _recount(problem: Problem, packing: Packing, each: int) -> None:
     while item != END:
         _add(problem, held, each, item)
         item = packing.after[item]
-    packing.excess[each], packing.times[each] = _weigh(problem, held, each, END, END)
+    packing.excess[each], packing.times[each] = _weigh(problem, held, each, _NONE, _NONE)
 
 
-@kernel_helper
+@borrowing
 def _move(problem: Problem, packing: Packing, item: int, target: int) -> None:
     source, packing.bins[item] = packing.bins[item], target
     relink(item, source, target, packing.first, packing.after)
@@ -142,7 +146,7 @@ def _move(problem: Problem, packing: Packing, item: int, target: int) -> None:
     _recount(problem, packing, target)
 
 
-@kernel_helper
+@borrowing
 def _swap(
     problem: Problem, packing: Packing, one: int, other: int, aim: int, own: float, theirs: float
 ) -> tuple[bool, int]:
@@ -156,7 +160,7 @@ def _swap(
         return False, work
     if first[other] != END and problem.buckets[first[other]] != problem.buckets[out]:
         return False, work
-    is_alone, best, taken = after[out] == END, -_LEAST_GAIN, END
+    is_alone, best, taken = after[out] == END, -_LEAST_GAIN, _NONE
     while out != END:
         back = first[other]
         while back != END or not is_alone:  # no bin is emptied
@@ -192,19 +196,19 @@ def dissolve(problem: Problem, packing: Packing, victim: int, others: Ints, effo
     It has failed if any excess remains. A bin that no swap helps counts for more from then on,
     which pushes its excess to where there may be room.
     """
-    while (item := packing.first[victim]) != END:
-        least, target = np.inf, others[0]
+    while packing.first[victim] != END:
+        item, least, target = packing.first[victim], np.inf, others[0]
         for each in others:
-            added = _weigh(problem, packing.held, each, END, item)[0] - packing.excess[each]
+            added = _weigh(problem, packing.held, each, _NONE, item)[0] - packing.excess[each]
             least, target = (added, each) if added < least else (least, target)
         _move(problem, packing, item, target)
         effort -= len(others)
-    weights, turn, is_over = np.ones(len(others)), 0, True
+    excess, weights, turn, is_over = packing.excess, np.ones(len(others)), 0, True
     while is_over and effort > 0:
         is_over, effort = False, effort - len(others)
         for at in range(len(others)):
             one, misses = others[at], 0
-            while packing.excess[one] and misses < len(others) and effort > 0:
+            while excess[one] and misses < len(others) and effort > 0:
                 turn = (turn + 1) % len(others)
                 is_over = True
                 helped, work = _swap(
@@ -212,12 +216,12 @@ def dissolve(problem: Problem, packing: Packing, victim: int, others: Ints, effo
                     packing,
                     one,
                     others[turn],
-                    np.int64(_EXCESS),
+                    _EXCESS,
                     weights[at],
                     weights[turn],
                 )
                 misses, effort = 0 if helped else misses + 1, effort - work
-            if packing.excess[one]:
+            if excess[one]:
                 weights[at] = min(2 * weights[at], 1e6)
     return effort
 
@@ -229,7 +233,7 @@ def balance(problem: Problem, packing: Packing, ranks: int, reach: int, effort: 
     Those of its own slot come first. No slot gets slower, unless it is one bin and another gains.
     """
     times, count = packing.times, len(packing.times)
-    aim = np.int64(_SLOWER if ranks > 1 else _TOTAL_TIME)
+    aim = _SLOWER if ranks > 1 else _TOTAL_TIME
     tops = np.zeros(count // ranks)
     for each in range(count):
         tops[each // ranks] = max(tops[each // ranks], times[each])
