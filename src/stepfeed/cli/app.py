@@ -104,6 +104,7 @@ def plan(
     count_multiple: options.CountMultiple = None,
     widths: options.Widths = None,
     quadratic_cost: options.QuadraticCost = None,
+    extra_limit: options.ExtraLimit = None,
     dp_size: options.DpSize = 1,
 ) -> None:
     """Forecast a run, and warn of likely mistakes."""
@@ -141,6 +142,7 @@ def show(
     count_multiple: options.CountMultiple = None,
     widths: options.Widths = None,
     quadratic_cost: options.QuadraticCost = None,
+    extra_limit: options.ExtraLimit = None,
     dp_size: options.DpSize = 1,
 ) -> None:
     """Print one step's samples: where each is from, its text, and what is trained on."""

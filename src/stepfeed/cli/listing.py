@@ -29,8 +29,12 @@ def print_step(step: dict[str, Any], full: bool) -> None:
         parts = {f"{name}: ": part for name, part in sample.get("parts", {}).items()} or {
             "": sample
         }
-        if "targets" in sample:
+        if "given_targets" in sample:
+            facts += [f"{sample['given_targets']:,} targets"]
+        elif "targets" in sample:
             facts += [f"{sum(part['targets'] for part in parts.values()):,} trained"]
+        facts += [f"{size:,} {name}" for name, size in sample.get("extra_sizes", {}).items()]
+        facts += [f"bucket {sample['bucket']}"] if "bucket" in sample else []
         if "label" in sample:
             facts += [
                 f"label {sample['label']}" + f" ({sample.get('class')})" * ("class" in sample)

@@ -1,6 +1,7 @@
 """The arguments that several commands share, and what they stand for."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -57,6 +58,10 @@ CountMultiple = Annotated[
 ]
 Widths = Annotated[str | None, _layout_option("the only widths allowed, such as 512,1024.")]
 QuadraticCost = Annotated[float | None, _layout_option("the cost of attention, per token squared.")]
+ExtraLimit = Annotated[
+    list[str] | None,
+    _layout_option("a limit on an extra size: patches=4096, or patches=4096:padded."),
+]
 DpSize = Annotated[int, count_option("Layout: the number of data-parallel ranks.")]
 
 _LAYOUT_FLAGS = ("packed", "max_samples", "round_to", "count_multiple", "widths", "quadratic_cost")
@@ -72,7 +77,10 @@ def layout_of(flags: dict[str, Any]) -> "Layout | None":
         if flags[key] is not None and flags[key] is not False
     }
     if flags["max_tokens"] is None:
-        for key in [*given, *["dp_size"] * (flags["dp_size"] != 1)]:
+        others = ["extra_limit"] * bool(flags["extra_limit"]) + ["dp_size"] * (
+            flags["dp_size"] != 1
+        )
+        for key in [*given, *others]:
             raise SettingError(f"--{key.replace('_', '-')} needs a budget: add --max-tokens")
         return None
     if "widths" in given:
@@ -82,7 +90,21 @@ def layout_of(flags: dict[str, Any]) -> "Layout | None":
             ]
         except ValueError:
             raise SettingError(f"--widths must be like 512,1024, not {flags['widths']!r}") from None
-    return Layout(flags["max_tokens"], **given)
+    return Layout(flags["max_tokens"], **given, **_extra_limits(flags["extra_limit"] or ()))
+
+
+def _extra_limits(flags: Iterable[str]) -> dict[str, Any]:
+    limits, padded = {}, []
+    for flag in flags:
+        name, _, count = flag.removesuffix(":padded").rpartition("=")
+        try:
+            limits[name] = int(str(expand(count if name else "")))
+        except ValueError:
+            raise SettingError(
+                f"--extra-limit must be like patches=4096 or patches=4096:padded, not {flag!r}"
+            ) from None
+        padded += [name] * flag.endswith(":padded")
+    return {"extra_limits": limits, "padded_extras": padded}
 
 
 def recipe_of(path: Path, held_out: bool) -> "Recipe":

@@ -33,6 +33,7 @@ class SourceFigures:
     reuse: float | None  # samples drawn, for each that was in a window
     # The rows and tokens of its "data", and after each of "where", "holdout" and "max_length".
     left: dict[str, dict[str, int]]
+    extra_sizes: dict[str, int]  # the run's total of each
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class BatchingFigures:
     slots: float
     fillers: float  # the part of all micro-batches
     balance: float
+    fill: dict[str, float]  # the part of each extra limit that a micro-batch uses
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ def source_figures(replay: Replay, number: int) -> SourceFigures:
         windows=totals.get("windows"),
         reuse=totals.get("reuse"),
         left={key: left._asdict() for key, left in source.left_after.items()},
+        extra_sizes=dict(replay.extra_sizes[number]),
     )
 
 
@@ -160,6 +163,12 @@ def batching_figures(
         slots=total["slots"] / len(plans),
         fillers=total["fillers"] / (total["slots"] * dp_size),
         balance=total["balance"] / len(plans),
+        fill={
+            key.removeprefix("fill/"): sum(each[key] * each["slots"] for each in plans)
+            / total["slots"]
+            for key in total
+            if key.startswith("fill/")
+        },
     )
 
 

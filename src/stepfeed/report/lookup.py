@@ -37,8 +37,8 @@ def describe_step(
     if index < cursor.step:
         order, cursor = _go_back(order, cursor, index)
     step_range = _find_step(order, cursor, index)
-    if layout and any(source.contents.twofold for source in order.sources):
-        check_layout(order, layout)  # their planner takes it for granted
+    if layout and (layout.extra_limits or any(each.contents.twofold for each in order.sources)):
+        check_layout(order, layout)  # the planner takes these for granted
     decode = _Decoder(order)
     examples = Reader(order, list).examples(step_range.samples)
     samples = [
@@ -50,6 +50,7 @@ def describe_step(
         | decode(example, _token_row(order.sources[source], example, sample))
         | _label(order.sources[source], example)
         | _documents(order.sources[source], sample)
+        | _extras(order.sources[source], sample)
         for sample, source, example in zip(
             step_range.samples, step_range.samples.sources, examples, strict=True
         )
@@ -205,6 +206,19 @@ def _documents(source: OpenSource, sample: SampleId) -> dict[str, Any]:
         return {}
     spans = source.spans_of(sample.row, sample.start, sample.stop)
     return {"documents": [dict(zip(("row", "start", "stop"), s, strict=True)) for s in spans]}
+
+
+def _extras(source: OpenSource, sample: SampleId) -> dict[str, Any]:
+    """Return what `extra_sizes`, `bucket` and `targets` give a sample, where they are set."""
+    rows, starts, stops = np.array([[sample.row], [sample.start], [sample.stop]])
+    found: dict[str, Any] = {}
+    if sizes := source.extras.sizes:
+        found["extra_sizes"] = {name: int(column[rows][0]) for name, column in sizes.items()}
+    if source.extras.labels:
+        found["bucket"] = source.extras.labels(rows)[0]
+    if source.spec.targets is not None:
+        found["given_targets"] = int(source.targets(rows, starts, stops)[0])
+    return found
 
 
 def _label(source: OpenSource, example: Any) -> dict[str, Any]:

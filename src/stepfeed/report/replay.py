@@ -54,6 +54,7 @@ class Replay:
         self.marks: list[Mark] = []
         self._examples: list[Example] = []
         self.owed = np.zeros(count)  # the measure that the weights asked for
+        self.extra_sizes = [dict.fromkeys(each.extras.sizes, 0) for each in order.sources]
         self.last_steps = np.full(count, -1)  # in which each source gave a sample
         self.histograms = np.zeros((count, _BINS), np.int64)
         self.opened = np.zeros(count, np.int64)  # samplers that took over from another
@@ -112,6 +113,9 @@ class Replay:
         self.tokens_before_last = step_range.after.tokens - int(sizes[-counts[-1] :].sum())
         bins = np.ceil(np.log2(np.maximum(sizes, 1)) * BINS_PER_OCTAVE).astype(np.int64)
         np.add.at(self.histograms.reshape(-1), sources * _BINS + bins, 1)
+        for number, own in step_range.samples.by_source() if any(self.extra_sizes) else ():
+            for name, column in self.order.sources[number].extras.sizes.items():
+                self.extra_sizes[number][name] += int(column[step_range.samples.rows[own]].sum())
         for sampler in step_range.opened:
             source = self.order.names.index(sampler.source.name)
             self.opened[source] += 1
@@ -130,7 +134,7 @@ class Replay:
             return
         self._laid_out += len(step_range.samples)
         plan = lay_out(self.order, step_range, self.layout, self.dp_size)
-        static = static_plan(step_range.samples.sizes, self._longest, self.layout, self.dp_size)
+        static = static_plan(plan, self._longest)
         mark.planned, mark.static = plan.metrics, static.metrics
         if not self._examples or (len(self._examples) < 25 and self._laid_out < 100_000):
             self._examples.append(Example(mark.step, step_range.samples, plan, static))

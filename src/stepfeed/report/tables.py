@@ -34,7 +34,10 @@ def outline(run: RunFigures) -> list[tuple[str, int]]:
 
 def source_grid(run: RunFigures) -> Grid:
     cells = {name: _source_cells(source) for name, source in run.sources.items()}
-    keys = next(iter(cells.values()))
+    *keys, last = next(iter(cells.values()))
+    for name, source in run.sources.items():
+        cells[name] |= {f"extra {size}": f"{total:,}" for size, total in source.extra_sizes.items()}
+    keys += [*sorted({key for each in cells.values() for key in each} - {*keys, last}), last]
     cells |= {name: _group_cells(group) for name, group in run.groups.items()}
     header = [key for key in keys if any(each.get(key) for each in cells.values())]
     rows = [
@@ -88,6 +91,7 @@ def _left_cells(left: dict[str, dict[str, int]], stages: list[str]) -> list[str]
 
 
 def batching_grid(run: RunFigures) -> Grid | None:
+    limits = list(run.batching.fill) if run.batching else []
     rows = [
         [
             name,
@@ -95,13 +99,13 @@ def batching_grid(run: RunFigures) -> Grid | None:
             f"{each.slots:,.1f}",
             f"{each.fillers:.1%}",
             f"{each.balance:.1%}",
+            *(share_text(each.fill.get(limit)) or "-" for limit in limits),
         ]
         for name, each in (("stepfeed", run.batching), ("static", run.static_batching))
         if each is not None
     ]
-    return (
-        Grid(["batching", "padding", "slots a step", "fillers", "balance"], rows) if rows else None
-    )
+    header = ["batching", "padding", "slots a step", "fillers", "balance"]
+    return Grid([*header, *(f"{limit} fill" for limit in limits)], rows) if rows else None
 
 
 def rate_line(run: RunFigures) -> str | None:
