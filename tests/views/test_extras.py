@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import pickle
 import re
 import tarfile
 
@@ -104,6 +105,16 @@ def test_the_keys_change_no_order_and_no_state(tmp_path):
         assert (list(one.samples), one.state) == (list(other.samples), other.state)
 
 
+def test_a_feed_with_workers_or_from_a_pickle(tmp_path):
+    keys = {"extra_sizes": {"patches": "n"}, "bucket": "lang", "targets": "n"}
+    recipe = recipe_of(sf.Source(held("jsonl", tmp_path), **keys))
+    for feed in (
+        sf.Feed(recipe, LAYOUT, workers=1),
+        pickle.loads(pickle.dumps(sf.Feed(recipe, LAYOUT))),
+    ):
+        check([batch.samples.rows.tolist() for step in feed for batch in step.batches])
+
+
 def test_groups_holdout_and_a_source_without_the_size():
     images = sf.Source(RECORDS, extra_sizes={"patches": "n"}, bucket="lang")
     sources = {"g": sf.Group({"images": images}), "text": sf.Source(RECORDS, holdout=0.3)}
@@ -161,7 +172,8 @@ def test_refusals(keys, message):
 
 
 def test_one_number_for_all():
-    step, _ = sf.Feed(recipe_of(sf.Source(RECORDS, sizes=3, targets=2)))
+    step, _ = sf.Feed(recipe_of(sf.Source(RECORDS, sizes=3, targets=2, extra_sizes={"none": 0})))
+    assert step.extra_sizes == {"none": 0}
     assert (step.tokens, step.targets, step.batches[0].scale) == (60, 40, 1 / 40)
 
 

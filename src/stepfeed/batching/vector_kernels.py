@@ -16,7 +16,8 @@ from stepfeed.batching.local_search import END, TOLERANCE, relink
 
 COST, COUNT, TOKENS = range(3)  # columns. After the sides of the tokens come the extra sizes
 # These are NumPy's, as Numba would compile a helper once more for each plain constant.
-_EXCESS, _SLOWER, _TOTAL_TIME = np.arange(3).astype(np.int64)  # what a swap is to lessen
+_AIMS: Any = np.arange(3, dtype=np.int64)
+_EXCESS, _SLOWER, _TOTAL_TIME = _AIMS  # what a swap is to lessen
 _NONE: Any = np.int64(END)
 _ONLY: Any = np.int64(0)
 _LEAST_GAIN = 1e-9

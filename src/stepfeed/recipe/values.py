@@ -179,8 +179,8 @@ def sizes(value: Any) -> Any:
         )
     if numbers.ndim:
         return numbers
-    if not 0 < (number := numbers.item()) <= 2**40:
-        raise ValueError(f"must be over 0 and at most 2**40, as one number for all, not {number}")
+    if not 0 <= (number := numbers.item()) <= 2**40:
+        raise ValueError(f"must be from 0 to 2**40, as one number for all, not {number}")
     return number if number % 1 else int(number)
 
 
@@ -243,7 +243,7 @@ Measure = Annotated[str | Callable[[Any], float], *checked(name_or_function, TEX
 SIZES_SCHEMAS: tuple[dict[str, Any], ...] = (
     TEXT,
     {"type": "array", "items": {"type": "number"}},
-    {"type": "number", "exclusiveMinimum": 0},
+    {"type": "number", "minimum": 0},
 )
 Sizes = Annotated[Any, *checked(sizes, *SIZES_SCHEMAS)]
 Unit = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]

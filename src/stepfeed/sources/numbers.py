@@ -79,7 +79,7 @@ def _in_units(values: NDArray[Any], unit: float) -> NDArray[Any]:
         nearest = np.rint(units := values / unit)
         is_whole = np.abs(units - nearest) <= 1e-12 * units
         is_whole |= (nearest * unit).astype(np.float32) == values
-    return np.where(is_whole, nearest, np.ceil(units))
+    return np.asarray(np.where(is_whole, nearest, np.ceil(units)))
 
 
 class _InUnits:
