@@ -1,6 +1,6 @@
 """Files that are one flat array of tokens, read in place: `.bin`, `.npy` and the like."""
 
-import io
+import logging
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from stepfeed.errors import DataError, SettingError
 from stepfeed.formats import datatrove
 from stepfeed.formats.fingerprints import sampled_digest
 from stepfeed.indexing.cache import cached_array
+from stepfeed.readers.npy import parse_header
 from stepfeed.storage.compression import compression_of
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
@@ -57,6 +58,7 @@ def open_tokens(files: Sequence[File], settings: ReadSettings) -> Dataset:
     """A sample is a row of a table, a document by datatrove's index or up to `eos`, or a file."""
     files = datatrove.token_files(files)
     arrays = [_array_in(file, settings) for file in files]
+    _check_vocabulary(arrays[0], settings)
     digests = list(map(sampled_digest, files))
     indexes = [array.ends for array in arrays if array.ends is not None]
     index_digests = [array.ends and sampled_digest(array.ends) for array in arrays]
@@ -117,6 +119,21 @@ def _array_in(file: File, settings: ReadSettings) -> _Array:
     return array
 
 
+def _check_vocabulary(array: _Array, settings: ReadSettings) -> None:
+    """Warn of tokens that another tokenizer than the recipe's must have made."""
+    if settings.tokenizer is None:
+        return
+    from stepfeed.tokenization.tokenizer import load_tokenizer
+
+    known = load_tokenizer(settings.tokenizer, settings.cache).vocab_size
+    first = array.file.read(array.begin, min(array.length, 1 << 15) * array.dtype.itemsize)
+    if (largest := int(np.frombuffer(first, array.dtype).max(initial=0))) >= known:
+        logging.getLogger("stepfeed").warning(
+            f"stepfeed: source {settings.source!r}: {array.file} has the token {largest:,}, and "
+            f"the recipe's tokenizer has only {known:,}: set `tokenizer` to the one that made it"
+        )
+
+
 def _check_type(tokens: NDArray[Any], source: str) -> None:
     """Read in the wrong type, tokens are negative, huge, or every other one is 0."""
     is_too_narrow = len(tokens) >= 256 and tokens[::2].any() and not tokens[1::2].any()
@@ -128,20 +145,14 @@ def _check_type(tokens: NDArray[Any], source: str) -> None:
 
 
 def _numpy_array(file: File, start: bytes, source: str) -> _Array:
-    npy: Any = np.lib.format
-    try:
-        version = npy.read_magic(stream := io.BytesIO(start))
-        read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(stream)
-    except (ValueError, SyntaxError, TypeError) as error:
-        raise DataError(f"{source} has a damaged header ({error!s:.80}): save it again") from None
+    shape, is_fortran, dtype, begin = parse_header(start, source)
     if dtype.kind not in "iu" or not dtype.isnative or is_fortran or len(shape) not in (1, 2):
         raise DataError(
             f"{source} holds {dtype.str} of shape {shape}, and not tokens: if its rows are the "
             "samples, give np.load(path, mmap_mode='r') as the data"
         )
     width = shape[1] if len(shape) == 2 else None
-    return _Array(file, stream.tell(), dtype, int(np.prod(shape)), width)
+    return _Array(file, begin, dtype, int(np.prod(shape)), width)
 
 
 def _offsets(arrays: Sequence[_Array], settings: ReadSettings) -> Iterator[Ints]:

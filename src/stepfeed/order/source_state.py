@@ -31,9 +31,11 @@ def restore(
     source = first.source
 
     def refusal(reason: str) -> StateError:
+        risks = risks_of_reset(source)
         return StateError(
             f"source {source.name!r} cannot go on from this state: {reason}. Undo that, or start "
-            f"the source again with load_state_dict(state, reset=[{source.name!r}])"
+            f"the source again with load_state_dict(state, reset=[{source.name!r}]), this once"
+            + (f". Then {risks}" if risks else "")
         )
 
     views = record.get("views", {})
@@ -45,21 +47,19 @@ def restore(
         raise refusal("; ".join(edits))
     sampler, position = with_growth(first.restore(record), record), record["given"][SAMPLES]
     marks, warnings, growth = marks_of(sampler), sampler.warnings(resumed=True), []
-    are_bytes_same = record.get("bytes", marks.get("bytes")) == marks.get(
-        "bytes", record.get("bytes")
-    )
+    are_bytes_same = len({record.get("bytes"), marks.get("bytes")} - {None}) < 2
+    causes = causes_since(record.get("reading", 1), source.dataset.corrections)
     if record["data"] == marks["data"] and are_bytes_same:
         # From version 3 on, a correction may change labels or tokens, and leave every size.
         if causes := causes_since(max(record.get("reading", 1), 2), source.dataset.corrections):
             warnings = [*warnings, f"keeps its place, but gives other samples, since {causes}"]
     elif added := _files_appended(sampler, record):
         sampler, position = after_growth(sampler, position)
-        warnings, growth = [], [f"{added:,} appended file{'s join' if added > 1 else ' joins'} it"]
+        joined = f"{added:,} appended file{'s join' if added > 1 else ' joins'} it"
+        warnings, growth = [], [f"{joined}, and {causes}" if causes else joined]
     elif edits := differences(then, now, ("tokenizer", "chat_template")):
         raise refusal("; ".join(edits))
-    elif are_bytes_same and (
-        causes := causes_since(record.get("reading", 1), source.dataset.corrections)
-    ):
+    elif causes and are_bytes_same:
         sampler, position = first.after_correction(record, position)
         warnings = [f"keeps its place in the epoch, but gives other samples, since {causes}"]
     else:
@@ -79,6 +79,21 @@ def marks_of(sampler: Sampler) -> dict[str, Any]:
     if source.view_settings:
         marks["views"] = dict(source.view_settings)
     return marks | sampler.marks()
+
+
+def is_unchanged(first: Sampler, record: dict[str, Any]) -> bool:
+    marks = marks_of(first)
+    return all(record.get(key) == marks.get(key) for key in ("data", "rules", "views"))
+
+
+def risks_of_reset(source: OpenSource) -> str:
+    """`holdout` and `exclude` go by row numbers, which other data gives to other rows."""
+    risks = {
+        "rows that were trained on may be held out, and the reverse": "holdout"
+        in source.view_settings,
+        "`exclude` may name other rows than it did": bool(source.spec.exclude),
+    }
+    return "; ".join(risk for risk, applies in risks.items() if applies)
 
 
 def note_files(samplers: Iterable[Sampler]) -> None:

@@ -1,5 +1,6 @@
 """A cursor as plain JSON, and back again under the same recipe or an edited one."""
 
+import logging
 from collections.abc import Collection, Iterable
 from copy import deepcopy
 from dataclasses import replace
@@ -16,9 +17,11 @@ from stepfeed.order.cursor import MEASURE, SAMPLES, Cursor
 from stepfeed.order.describe import describe, differences
 from stepfeed.order.history import history_of, periods_of, with_period
 from stepfeed.order.order import Order
+from stepfeed.order.resume_warnings import resume_warnings
 from stepfeed.order.samplers import SAMPLERS
 from stepfeed.order.source_state import FIXED, marks_of, restore
 from stepfeed.recipe.model import Group, Recipe, Source
+from stepfeed.recipe.step_sizes import SIZE_KEYS, sizes_in
 from stepfeed.recipe.tree import within
 from stepfeed.sampling.credits import Credits
 
@@ -35,7 +38,7 @@ EDITABLE = ("steps", "tokens", "tokens_per_step", "samples_per_step", "lr", "los
 _ACCOUNTING = ("by", "rule", "alpha", "epsilon", "per")  # credits do not outlast an edit of these
 BLEND = (*_ACCOUNTING, "temperature")
 # The keys of a source or a group that may be edited, under which its record has them.
-MEMBER_EDITS = ("weight", "temperature", "exclude", *SAMPLERS)
+MEMBER_EDITS = ("weight", "temperature", "exclude", *SIZE_KEYS, *SAMPLERS)
 
 
 def save(order: Order, cursor: Cursor) -> dict[str, Any]:
@@ -93,6 +96,8 @@ def load(order: Order, state: object, reset: Iterable[str]) -> tuple[Cursor, lis
     history, seen = history_of(saved.pop("history", ())), saved.pop("seen_at_edit", None)
     reset = _sources_to_reset(order, saved, reset)
     cursor, changes = resume(order, saved, reset)
+    for warning in resume_warnings(order, saved, reset, cursor, changes):
+        logging.getLogger("stepfeed").warning(f"stepfeed: {warning}")
     if changes and (now := snapshot(order, cursor)) != saved:
         if history or max(format_of(saved), format_of(now)) > 1:
             history = with_period(history, saved, reset)
@@ -210,7 +215,7 @@ def _edits(member: Source | Group) -> dict[str, Any]:
         edits["temperature"] = describe(member.temperature)
     if isinstance(member, Source) and (rows := member.exclude):
         edits["exclude"] = list(rows) if len(rows) <= _ROWS_LISTED else _rows_in_short(rows)
-    return edits
+    return edits | {key: describe(size) for key, size in sizes_in(member).items()}
 
 
 @lru_cache(maxsize=64)

@@ -155,6 +155,17 @@ def _rows(value: Any) -> Any:
     return tuple(np.unique(rows).tolist())
 
 
+def _names(value: Any) -> Any:
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"must be a list of names, such as [O, H], not {reprlib.repr(value)}")
+    for name in value:
+        if not isinstance(name, str):
+            raise ValueError(f"has {reprlib.repr(name)}, which is not a name: put it in quotes")
+        if value.count(name) > 1:
+            raise ValueError(f"has {name!r} twice: name it once")
+    return tuple(value)
+
+
 def _token_type(value: Any) -> Any:
     with suppress(TypeError):
         if (name := value if isinstance(value, str) else np.dtype(value).name) in _TOKEN_TYPES:
@@ -166,6 +177,15 @@ def name_or_function(value: Any) -> Any:
     if callable(value) or (isinstance(value, str) and value):
         return value
     raise ValueError(f"must be a name or a function of a sample, not {reprlib.repr(value)}")
+
+
+def _function(value: Any) -> Any:
+    if callable(value):
+        return value
+    raise ValueError(
+        f"must be a function of a sample, not {reprlib.repr(value)}: a recipe file runs no code, "
+        "so give it in Python"
+    )
 
 
 def sizes(value: Any) -> Any:
@@ -238,6 +258,7 @@ Rows = Annotated[
 ]
 Oversize = Literal["error", "split", "truncate", "skip", "concat"]
 Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[str, ...], *checked(_names, {"type": "array", "items": TEXT})]
 TokenType = Annotated[str, *checked(_token_type, {"enum": list(_TOKEN_TYPES)})]
 Measure = Annotated[str | Callable[[Any], float], *checked(name_or_function, TEXT)]
 SIZES_SCHEMAS: tuple[dict[str, Any], ...] = (
@@ -247,4 +268,6 @@ SIZES_SCHEMAS: tuple[dict[str, Any], ...] = (
 )
 Sizes = Annotated[Any, *checked(sizes, *SIZES_SCHEMAS)]
 Unit = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Function = Annotated[Callable[..., Any], *checked(_function, {"type": "null"})]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Tokenizer = Annotated[Any, *checked(_tokenizer, TEXT)]

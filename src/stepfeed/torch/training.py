@@ -19,6 +19,7 @@ from stepfeed.torch.lr import set_lr
 from stepfeed.torch.means import Fractions, MeanLoss, Tally
 from stepfeed.torch.packing import guard_packing
 from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.skips import zero_missing_gradients
 from stepfeed.torch.syncing import with_sync, without_sync
 from stepfeed.torch.work import share_of
 
@@ -73,6 +74,9 @@ def accumulate(
     no_sync = no_sync or partial(without_sync, ranks, defer_fsdp_sync)
 
     tally = Tally(work)
+    if isinstance(step, Step) and not step.batches:  # no rank could read anything
+        zero_missing_gradients(model)
+        return tally.reduce(ranks, Fractions()).divide()
     guarded = check_packing and work.packed
     with (
         guard_packing(model, loss_fn, autocast) if guarded else nullcontext(),

@@ -13,6 +13,7 @@ from stepfeed.batching.take import take
 from stepfeed.errors import SettingError
 from stepfeed.feed.step import Step
 from stepfeed.torch.ranks import Ranks
+from stepfeed.torch.skips import counts_of_the_rest, has_news, share_skips
 
 
 class Pass(NamedTuple):
@@ -67,7 +68,8 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         "give every rank the same recipe, data and Layout, and load the same state on each. "
         "Call set_weights on all of them, with the same weights after the same step"
     )
-    _agree(ranks, step.dp_rank, step.dp_size, facts, advice)
+    if _agree(ranks, step.dp_rank, step.dp_size, facts, advice, has_news(step)):
+        share_skips(step, ranks)
     passes = (
         Pass(
             one.data,
@@ -88,6 +90,7 @@ def _share_of_step(step: Step, ranks: Ranks) -> Work:
         packed = bool(ranks.gather(torch.tensor([int(packed)])).any())
     counts = {"samples": len(step.samples), "tokens": step.tokens, "targets": step.targets}
     counts |= step.extra_sizes
+    counts |= counts_of_the_rest(step)
     names, targets = step.samples.names, step._sample_targets
     by_source = (
         np.bincount(step.samples.sources, each, len(names)) for each in (targets, targets > 0)
@@ -129,9 +132,12 @@ def _checksum(arrays: Iterable[Ints | None]) -> int:
     return zlib.crc32(b"".join(each.tobytes() for each in arrays if each is not None))
 
 
-def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str) -> None:
-    dp_ranks, dp_sizes, *columns = ranks.gather(
-        torch.tensor([dp_rank, dp_size, *facts.values()])
+def _agree(
+    ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advice: str, flag: bool = False
+) -> bool:
+    """Refuse ranks that differ in any of the `facts`. Return whether any has raised its `flag`."""
+    flags, dp_ranks, dp_sizes, *columns = ranks.gather(
+        torch.tensor([flag, dp_rank, dp_size, *facts.values()])
     ).T.tolist()
     if wrong := set(dp_sizes) - {ranks.size}:
         found = f"the step is laid out for dp_size {min(wrong)}, but the model"
@@ -153,3 +159,4 @@ def _agree(ranks: Ranks, dp_rank: int, dp_size: int, facts: dict[str, int], advi
         for rank, value in enumerate(values):
             if value != values[0]:
                 raise SettingError(f"rank {rank} has another {fact} than rank 0: {advice}")
+    return any(flags)
