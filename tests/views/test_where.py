@@ -326,7 +326,7 @@ def test_a_source_says_what_each_view_leaves():
     assert list(opened.left_after.values()) == [(len(rows), sizes[rows].sum()) for rows in stages]
     losses = opened.losses(opened.pieces)
     assert (losses["filtered"], losses["held_out"]) == (100, 100 - len(kept))
-    assert list(filter(opened.keeps, range(200))) == kept
+    assert [row for row in range(200) if not opened.filtered_by(row)] == kept
     assert opened.view_settings == {
         "where": "score >= 0.5",
         "holdout": 0.25,
