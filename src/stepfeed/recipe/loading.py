@@ -1,28 +1,27 @@
 """A recipe file -> a recipe, with errors that give the file and line."""
 
 import glob
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode
 
-from stepfeed._limits import MAX_RECIPE_BYTES, MAX_RECIPE_DEPTH, MAX_RECIPE_VALUES
 from stepfeed.errors import KeyedError, SettingError
+from stepfeed.readers.config import parse, read_text
 
 Built = TypeVar("Built")
 
 FORMAT = 1
-_TOO_DEEP = f"it is nested deeper than the limit of {MAX_RECIPE_DEPTH} levels: flatten it"
-_LARGEST = f"{MAX_RECIPE_BYTES >> 20} MB"
 
 
 def load(build: Callable[..., Built], path: Path) -> Built:
-    text = _read(path)
-    settings = _parse(path, text)
+    text = read_text(path, "recipe")
+    settings = parse(path, text, "recipe")
+    if not isinstance(settings, dict):
+        raise SettingError(f"{path}, line 1: a recipe is a mapping, with keys such as `sources`")
     try:
         settings = _with_text_keys(settings, depth=2)
         settings.pop("$schema", None)
@@ -30,82 +29,6 @@ def load(build: Callable[..., Built], path: Path) -> Built:
         return build(**_anchored(settings, path.absolute().parent))
     except KeyedError as error:
         raise SettingError(f"{path}, line {_line_of(text, error.keys)}: {error}") from None
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_RECIPE_BYTES + 1)
-    except OSError as error:
-        raise SettingError(f"cannot read the recipe {path}: {error.strerror}") from None
-    if len(raw) > MAX_RECIPE_BYTES:
-        raise SettingError(f"{path} is over {_LARGEST}, the limit: pass the recipe, not the data")
-    encoding = json.detect_encoding(raw)
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise SettingError(f"{path}, line {line}: not UTF-8 text: save it as UTF-8") from None
-
-
-def _parse(path: Path, text: str) -> dict[Any, Any]:
-    try:
-        if path.suffix.lower() == ".json":
-            settings = json.loads(text, object_pairs_hook=_without_repeats)
-            _check_size(settings, len(text))
-        else:
-            yaml = YAML(typ="safe", pure=True)
-            root = yaml.compose(text)
-            _check_size(root, len(text))  # first, since `<<` copies what its aliases name
-            settings = root and yaml.constructor.construct_document(root)
-    except json.JSONDecodeError as error:
-        raise SettingError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        problem = str(error.problem).partition(" with value")[0]
-        if "alias" in f"{error.context} {problem}":
-            problem += "; put a glob that starts with * in quotes"
-        raise SettingError(f"{path}, line {mark.line + 1}: not valid YAML: {problem}") from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error).partition("\n")[0]
-        raise SettingError(f"{path}: cannot be read as a recipe: {reason}") from None
-    if not isinstance(settings, dict):
-        raise SettingError(f"{path}, line 1: a recipe is a mapping, with keys such as `sources`")
-    return settings
-
-
-def _check_size(root: Any, written: int) -> None:
-    """Walk JSON values or YAML nodes level by level, following an alias each time it occurs."""
-    level, values, characters = [root], 0, 0
-    for _ in range(MAX_RECIPE_DEPTH):
-        below: list[Any] = []
-        for item in level:
-            content = item.value if isinstance(item, Node) else item
-            if isinstance(content, str):
-                characters += len(content)
-            elif isinstance(content, list | dict):
-                values += len(content)
-                if isinstance(item, MappingNode):
-                    content = [node for pair in content for node in pair]
-                below += content.values() if isinstance(content, dict) else content
-            # Without aliases, a file has fewer values than characters.
-            if values > max(MAX_RECIPE_VALUES, written) or characters > MAX_RECIPE_BYTES:
-                raise ValueError(
-                    f"its aliases expand to over the limit of {MAX_RECIPE_VALUES:,} values or "
-                    f"{_LARGEST}: use fewer aliases within aliases"
-                )
-        if not (level := below):
-            return
-    raise ValueError(_TOO_DEEP)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise ValueError(f"the key {key!r} is there twice; remove one")
-        mapping[key] = value
-    return mapping
 
 
 def _with_text_keys(value: Any, depth: int) -> Any:
