@@ -9,7 +9,7 @@ from reading.reading_kit import STORED, one_step, read_all, store_of, tokens_of,
 
 import stepfeed as sf
 from stepfeed.errors import DataError, StoreError
-from stepfeed.formats.webdataset import store as webdataset
+from stepfeed.formats.webdataset import scanning as webdataset
 
 SHARD = STORED / "webdataset/shard.tar"
 FILES = [("a.txt", b"one"), ("a.cls", b"1"), ("b.txt", b"two"), ("b.cls", b"2")]

@@ -11,6 +11,7 @@ from stepfeed.storage.compression import compression_of
 
 _METADATA = re.compile(r"(\./)?__[^/]*__(/|\Z)")  # such as __MACOSX__/ or __index__
 _MOST_HEADER_BYTES = 2**20  # for one long name or extended header
+_ONLY_TIMES = re.compile(rb"(\d+ [acm]time=[\d.]+\n)+")  # in an extended header
 _PARSING_ERRORS = (
     tarfile.TarError,
     ValueError,
@@ -19,6 +20,15 @@ _PARSING_ERRORS = (
     MemoryError,
     RecursionError,
 )
+
+
+class _Entry(NamedTuple):
+    name: str
+    is_file: bool  # with all its bytes in one place
+    begin: int  # of its bytes
+    size: int
+    following: int  # the place of the next entry
+    is_folder: bool = False
 
 
 class Member(NamedTuple):
@@ -37,40 +47,67 @@ class Member(NamedTuple):
 
 def members(file: BinaryIO, begin: int, end: int) -> Iterator[Member]:
     """Yield the files of samples whose entries lie between two places of an open shard."""
-    for entry in _entries(file, begin, end):
+    for header, entry in _entries(file, begin, end):
         folder, slash, name = entry.name.rpartition("/")
         stem, dot, extension = name.partition(".")
-        if entry.isdir() or not (stem and dot) or _METADATA.match(entry.name):
+        if entry.is_folder or not (stem and dot) or _METADATA.match(entry.name):
             continue
-        if not entry.isfile() or entry.issparse():
+        if not entry.is_file:
             raise DataError(
                 f"{file.name}: {entry.name!r} is a link or a special file, and cannot be read in "
                 "place: pack it with tar --dereference --hard-dereference, without --sparse"
             )
         key = folder + slash + stem
-        yield Member(key, extension.lower(), entry.offset, entry.offset_data, entry.size)
+        yield Member(key, extension.lower(), header, entry.begin, entry.size)
 
 
-def _entries(file: BinaryIO, place: int, end: int) -> Iterator[tarfile.TarInfo]:
+def _entries(file: BinaryIO, place: int, end: int) -> Iterator[tuple[int, _Entry]]:
     """Unlike `tarfile` alone, never take damage for the end, and read on past joined archives."""
     while place < end:
         file.seek(place)
         block = file.read(tarfile.BLOCKSIZE)
-        if block and not block.strip(b"\0"):
+        if block and not block[0] and not any(block):
             place += tarfile.BLOCKSIZE
             continue
         try:
-            entry, following = _entry(file, place, block)
+            entry = _plain_entry(file, place, block) or _any_entry(file, place, block)
         except _PARSING_ERRORS as error:
             raise _damaged(file, place, f"{error!s:.80}") from None
-        if entry.size < 0 or not place < following <= end:
+        if entry.size < 0 or not place < entry.following <= end:
             raise _damaged(file, place, f"{entry.name!r:.80} is cut short")
-        yield entry
-        place = following
+        yield place, entry
+        place = entry.following
 
 
-def _entry(file: BinaryIO, place: int, block: bytes) -> tuple[tarfile.TarInfo, int]:
-    """Return the entry that begins with `block`, and the place of the next one."""
+def _plain_entry(file: BinaryIO, place: int, block: bytes) -> _Entry | None:
+    """Return an ordinary file with a short name, several times as fast as `tarfile` does."""
+    if block[156:157] == tarfile.XHDTYPE:  # Python writes one for each time with a fraction
+        size, records = _size_in(block), file.read(tarfile.BLOCKSIZE).rstrip(b"\0")
+        if size != len(records) or not _ONLY_TIMES.fullmatch(records):
+            return None
+        place += 2 * tarfile.BLOCKSIZE
+        block = file.read(tarfile.BLOCKSIZE)
+    if block[156:157] != tarfile.REGTYPE or (size := _size_in(block)) is None:
+        return None
+    name = block[:100].partition(b"\0")[0].decode("utf-8", "surrogateescape")
+    begin = place + tarfile.BLOCKSIZE
+    return _Entry(name, True, begin, size, begin + _padded(size))
+
+
+def _size_in(block: bytes) -> int | None:
+    """Return the size in a header that is whole, and has no prefix to its name."""
+    if len(block) < tarfile.BLOCKSIZE or block[345]:
+        return None
+    checksum = sum(block) - sum(block[148:156]) + 8 * ord(" ")
+    is_plain = block[148:155] == b"%06o\0" % checksum and block[124:135].isdigit()
+    return int(block[124:135], 8) if is_plain and block[135] in b"\0 " else None
+
+
+def _padded(size: int) -> int:
+    return size + -size % tarfile.BLOCKSIZE
+
+
+def _any_entry(file: BinaryIO, place: int, block: bytes) -> _Entry:
     first = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
     if not first.isfile() and not 0 <= first.size <= _MOST_HEADER_BYTES:
         raise ValueError(f"a header claims {first.size:,} bytes")
@@ -78,7 +115,8 @@ def _entry(file: BinaryIO, place: int, block: bytes) -> tuple[tarfile.TarInfo, i
     archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
     if (entry := archive.next()) is None:
         raise ValueError("a header is followed by no file")
-    return entry, archive.offset
+    is_file = entry.isfile() and not entry.issparse()
+    return _Entry(entry.name, is_file, entry.offset_data, entry.size, archive.offset, entry.isdir())
 
 
 def _damaged(file: BinaryIO, place: int, reason: str) -> DataError:
@@ -106,6 +144,6 @@ def samples(file: BinaryIO) -> Iterator[list[Member]]:
             )
         seen[key], last_end = extensions, files[-1].begin + files[-1].size
         yield files
-    file.seek(max(size - tarfile.BLOCKSIZE, last_end + -last_end % tarfile.BLOCKSIZE))
+    file.seek(max(size - tarfile.BLOCKSIZE, _padded(last_end)))
     if file.read() != bytes(tarfile.BLOCKSIZE):
         raise _damaged(file, size, "it has no end marker, so it is cut short")
