@@ -7,6 +7,11 @@ MAX_RECIPE_VALUES = 1_000_000  # that YAML aliases may expand it to
 MAX_RECIPE_DEPTH = 32
 MAX_FOLDER_DEPTH = 64
 
+MAX_METADATASET_DEPTH = 16
+MAX_METADATASET_MEMBERS = 10_000  # entries, with those of a nested file at each mention
+MAX_BRACE_NAMES = 2_000_000  # that the braces in one list of Energon's split.yaml expand to
+MAX_BRACE_CHARACTERS = 256_000_000
+
 MAX_WHERE_CHARACTERS = 100_000
 MAX_WHERE_TERMS = 1_000  # fields and values, besides those in lists
 MAX_WHERE_DEPTH = 32
