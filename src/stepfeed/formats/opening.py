@@ -20,7 +20,8 @@ _READERS = [format for format in FORMATS if format.reader]
 
 def open_data(data: Any, settings: ReadSettings) -> Dataset:
     """Return the dataset of `data`, indexing it first if it needs that."""
-    paths = None if BY_NAME["bigtable"].holds(data) else as_paths(data)  # type: ignore[misc]
+    is_address = any(BY_NAME[name].holds(data) for name in ("bigtable", "energon"))  # type: ignore[misc]
+    paths = None if is_address else as_paths(data)
     if paths is None:
         return _opened(_format_of_object(data, settings), data, settings)
     if "" in paths:  # as an unset variable leaves it

@@ -29,7 +29,7 @@ def open_table(url: str, settings: ReadSettings) -> Dataset:
 
 def refuse_description(files: Sequence[File], settings: ReadSettings) -> NoReturn:
     raise DataError(
-        f"source {settings.source!r}: {files[0]} describes a dataset, as a recipe or an Energon "
-        "metadataset does, and holds no samples: give the data that it names as sources. To train "
-        "on its own text, set `format: text`"
+        f"source {settings.source!r}: {files[0]} describes a dataset, as a recipe does, and holds "
+        "no samples: give the data that it names as sources, or an Energon metadataset with "
+        "`splits` by its own path. To train on its own text, set `format: text`"
     )
