@@ -1,5 +1,6 @@
 """Every kind of data that a source can be, and how it is known. The first row that fits wins."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -55,6 +56,13 @@ FORMATS = (
         holds=lambda data: isinstance(data, str) and data.startswith("bigtable://"),
     ),
     Format("episode log", "formats.stores:open_log", markers=(("episode-log.json",),)),
+    Format(
+        "energon",
+        "formats.energon.store:open_prepared",
+        holds=lambda data: isinstance(data, os.PathLike) and hasattr(data, "subflavors"),
+        markers=((".nv-meta/split.yaml",), (".nv-meta/split.json",), (".nv-meta/.info.json",)),
+        keys=("split",),
+    ),
     Format("store", "formats.stores:open_store", holds=_is_store),
     Format(
         "hugging face",

@@ -1,0 +1,1 @@
+"""Megatron Energon's prepared folders: WebDataset shards, their indexes, and `.nv-meta`."""
