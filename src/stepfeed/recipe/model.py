@@ -13,6 +13,7 @@ from stepfeed.recipe.base import Settings
 from stepfeed.recipe.cutting import check_cutting
 from stepfeed.recipe.fields import FieldName
 from stepfeed.recipe.length import check_length
+from stepfeed.recipe.metadataset import by_samples, group_settings
 from stepfeed.recipe.tree import check_names
 
 
@@ -145,6 +146,11 @@ def _as_member(value: Any) -> Any:
     return Group(**value) if "sources" in value else Source(**value)
 
 
+def _expanded(member: "Source | Group") -> "Source | Group":
+    settings = group_settings(member) if isinstance(member, Source) else None
+    return member if settings is None else Group(**settings)
+
+
 def _not_empty(sources: dict[str, Any]) -> dict[str, Any]:
     if not sources:
         raise ValueError("is empty: add a source")
@@ -152,7 +158,8 @@ def _not_empty(sources: dict[str, Any]) -> dict[str, Any]:
 
 
 Members = Annotated[
-    dict[str, Annotated["Source | Group", BeforeValidator(_as_member)]], AfterValidator(_not_empty)
+    dict[str, Annotated["Source | Group", BeforeValidator(_as_member), AfterValidator(_expanded)]],
+    AfterValidator(_not_empty),
 ]
 
 
@@ -220,7 +227,9 @@ class Recipe(Settings):
     chat_template: Path | None = Field(
         default=None, description="A Jinja file, in place of the tokenizer's chat template."
     )
-    blend: Blend = Field(default_factory=Blend, description="How the weights are honoured.")
+    blend: Annotated[Blend, AfterValidator(by_samples)] = Field(
+        default_factory=Blend, validate_default=True, description="How the weights are honoured."
+    )
     lr: values.ScheduledAmount | None = Field(default=None, description="The learning rate.")
     loss_per: Literal["token", "sample"] = Field(
         default="token", description="Whether every target, or every sample, weighs the same."

@@ -12,6 +12,7 @@ from stepfeed._types import Ints
 from stepfeed.order.describe import describe
 from stepfeed.order.samplers.base import ENDLESS, Sampler
 from stepfeed.recipe.length import has_length
+from stepfeed.recipe.metadataset import passes
 from stepfeed.sampling.shuffle import shuffled
 from stepfeed.sources.pieces import Survey
 from stepfeed.sources.source import OpenSource
@@ -28,7 +29,8 @@ class Epochs(Sampler):
         self.extent = extent
         self.pieces = source.first_episodes(extent)
         self.stop = ENDLESS
-        epochs = source.spec.epochs or (math.inf if has_length(source.recipe) else 1)
+        recipe, spec = source.recipe, source.spec
+        epochs = spec.epochs or (math.inf if has_length(recipe) else passes(recipe, spec))
         if epochs != math.inf:
             samples = Fraction(epochs) * len(self.pieces) + Fraction(1, 10**4)  # 1/3 of 300 is 100
             self.stop = min(max(int(samples), 1), ENDLESS)
