@@ -46,9 +46,10 @@ $(BIN)/python:
 	touch $@
 
 # transformers needs an old tokenizers, so the new one gets a folder of its own.
-# Of TRL, the tests only read the chat templates.
-.venv/for-test: $(PINNED) requirements/test.txt | $(BIN)/python
+# Of TRL, the tests only read the chat templates. Energon is a peer to compare with.
+.venv/for-test: $(PINNED) requirements/test.txt requirements/energon.txt | $(BIN)/python
 	$(INSTALL) --editable '.[transformers,lightning,bigtable,dask]' --requirement requirements/test.txt
 	$(PIP) --upgrade --no-deps --target .venv/tokenizers-new tokenizers==1.0.0
 	$(PIP) --upgrade --no-deps --target .venv/trl trl==1.20.0
+	$(PIP) --upgrade --no-deps --target .venv/energon --requirement requirements/energon.txt
 	touch $@
