@@ -17,9 +17,11 @@ from stepfeed.errors import DataError, StoreError
 from stepfeed.indexing import shard_format as names
 from stepfeed.storage.mapping import map_file
 from stepfeed.storage.mapping_pool import MappingCache
-from stepfeed.stores.protocol import Column, Constant
+from stepfeed.stores.protocol import Column, Constant, LazyColumn
 from stepfeed.stores.tokens import TokenShard, TokenStore
 from stepfeed.tokenization.parts import FIRST_SIZE, TRAINED
+
+FILE_NUMBER = "stepfeed:file"  # the column of each row's place among its source's files
 
 
 class Shard(NamedTuple):
@@ -71,6 +73,8 @@ class RecordShards:
         return _Numbers(self, name)
 
     def column(self, name: str, /) -> Column | None:
+        if name == FILE_NUMBER:
+            return LazyColumn(lambda rows: self.places(rows)[0])
         is_held = name in (*self._index.numbers, FIRST_SIZE, TRAINED)
         return self.numbers(names.NUMBER_PREFIX + name) if is_held else None
 

@@ -11,9 +11,11 @@ from stepfeed.errors import KeyedError
 from stepfeed.recipe import values
 from stepfeed.recipe.base import Settings
 from stepfeed.recipe.cutting import check_cutting
+from stepfeed.recipe.extras import Bucket, ExtraSizes, check_extras
 from stepfeed.recipe.fields import FieldName
 from stepfeed.recipe.length import check_length
 from stepfeed.recipe.metadataset import by_samples, group_settings
+from stepfeed.recipe.step_sizes import check_step_sizes
 from stepfeed.recipe.tree import check_names
 
 
@@ -36,9 +38,14 @@ class Window(Settings):
     min_episodes: values.Count | None = Field(
         default=None, description="Episodes in the first window; `episodes` if left out."
     )
+    unit: Literal["episodes", "samples"] = Field(
+        default="episodes", description="What episodes, min_episodes and stride count."
+    )
     count: values.Count | None = Field(default=None, description="End after this many windows.")
     latest: StrictBool = Field(default=False, description="End each window at the newest episode.")
-    journal: Path | None = Field(default=None, description="The folder that records `latest`.")
+    journal: Path | None = Field(
+        default=None, description="The folder that records `latest`, and files as they arrive."
+    )
     timeout: values.Amount | None = Field(
         default=None, description="Seconds to wait for one window's episodes."
     )
@@ -52,8 +59,6 @@ class Window(Settings):
             raise KeyedError(("episodes", "unit"), "does not apply: this schedule runs on episodes")
         if self.latest and self.journal is None:
             raise KeyedError(("journal",), "is missing: `latest` needs a folder that all ranks see")
-        if self.journal is not None and not self.latest:
-            raise KeyedError(("journal",), "is only used with `latest`: set that, or remove it")
 
 
 class Source(Settings):
@@ -63,6 +68,12 @@ class Source(Settings):
 
     data: values.Data = Field(description="A path, a glob, a list of them, or a bigtable:// URL.")
     weight: values.ScheduledAmount = Field(default=1, description="Its share; 0 pauses it.")
+    tokens_per_step: values.ScheduledCount | None = Field(
+        default=None, description="The most tokens in a step of this source, under per: step."
+    )
+    samples_per_step: values.ScheduledCount | None = Field(
+        default=None, description="The samples in a step of this source, under per: step."
+    )
     field: FieldName | None = Field(
         default="text",
         description="The field to train on, or a format string; null for whole records.",
@@ -85,6 +96,16 @@ class Source(Settings):
     sizes: values.Sizes | None = Field(
         default=None, description="The size of each sample that is not tokens."
     )
+    size_unit: values.Unit | None = Field(
+        default=None, description="Round sizes up to whole units of this.", examples=[0.01]
+    )
+    extra_sizes: ExtraSizes | None = Field(
+        default=None, description="More sizes by name, for a layout's limits and a loss's terms."
+    )
+    targets: values.Sizes | None = Field(default=None, description="Each sample's loss terms.")
+    bucket: Bucket | None = Field(
+        default=None, description="A label for each sample. Two labels never share a micro-batch."
+    )
     where: values.Name | None = Field(
         default=None, description="Keep the rows for which this holds.", examples=["score >= 3"]
     )
@@ -99,11 +120,18 @@ class Source(Settings):
         default=None, description="Passes over the data: endless in a run of set length, else 1."
     )
     window: Window | None = Field(default=None, description="Draw from a sliding window.")
+    episode: Literal["file"] | None = Field(default=None, description="Each file is an episode.")
     document: Literal["file", "line", "paragraph"] = Field(
         default="file", description="What one sample is, in plain text."
     )
     bad_records: Literal["error", "skip"] = Field(
         default="error", description="Stop at a bad record, or count it and go on."
+    )
+    transform: values.Function | None = Field(
+        default=None, description="In Python only: a function of a sample, run as it is read."
+    )
+    max_skipped: values.Share = Field(
+        default=0.01, description="The share of samples that may raise SkipSample, after ten."
     )
 
     def __init__(self, data: Any = None, **settings: Any) -> None:
@@ -112,6 +140,9 @@ class Source(Settings):
     def _check(self) -> None:
         if self.window is not None and self.epochs is not None:
             raise KeyedError(("epochs",), "does not apply to a window: use the window's `count`")
+        if self.window and self.window.journal and not (self.window.latest or self.episode):
+            advice = "is only used with `latest` or `episode: file`: set one, or remove it"
+            raise KeyedError(("window", "journal"), advice)
 
 
 class Blend(Settings):
@@ -227,6 +258,9 @@ class Recipe(Settings):
     chat_template: Path | None = Field(
         default=None, description="A Jinja file, in place of the tokenizer's chat template."
     )
+    type_map: values.Names | None = Field(
+        default=None, description="The types of atoms, in order, for DeePMD-kit's systems."
+    )
     blend: Annotated[Blend, AfterValidator(by_samples)] = Field(
         default_factory=Blend, validate_default=True, description="How the weights are honoured."
     )
@@ -251,11 +285,9 @@ class Recipe(Settings):
 
     def _check(self) -> None:
         check_names(self)
-        if self.tokens_per_step is None and self.samples_per_step is None:
-            raise KeyedError(("tokens_per_step",), "is missing: give it, or samples_per_step")
-        if self.tokens_per_step is not None and self.samples_per_step is not None:
-            raise KeyedError(("samples_per_step",), "give it or tokens_per_step, not both")
+        check_step_sizes(self)
         check_cutting(self)
+        check_extras(self)
         if self.chat_template is not None and self.tokenizer is None:
             raise KeyedError(("chat_template",), "needs a tokenizer: set one, or remove this")
         if all(map(_is_paused, self.sources.values())):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from stepfeed.sources.field_columns import (
 )
 from stepfeed.sources.field_values import NUMBER, Mask, Values
 from stepfeed.sources.holdout import is_held_out, threshold_of
-from stepfeed.sources.pieces import CACHED_FROM, rows_at, size_chunks
+from stepfeed.sources.pieces import CACHED_FROM, rows_at, size_chunks, survey_key
 from stepfeed.sources.where import Evaluation
 from stepfeed.stores.dataset import Dataset
 from stepfeed.stores.protocol import RowList
@@ -68,15 +69,16 @@ class KeptRows:
 class Columns:
     """What a source's `where` reads, each opened when it is first needed."""
 
-    def __init__(self, dataset: Dataset, sizes: object, cache: Path) -> None:
-        """`sizes` is `Source.sizes`."""
+    def __init__(self, dataset: Dataset, sizes: object, cache: Path, asker: str = "where") -> None:
+        """`sizes` is `Source.sizes`. `asker` is the key that errors name."""
         self.dataset = dataset
         self.cache = cache
         self.sizes = sizes
+        self._asker = asker
         self._opened: dict[Node, CachedColumn] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.dataset, self.sizes, self.cache)  # not the mapped columns
+        return type(self), (self.dataset, self.sizes, self.cache, self._asker)  # no mappings
 
     def key(self, leaf: Node) -> str | None:
         """Return a name that changes with a column's values, if there is one."""
@@ -86,7 +88,13 @@ class Columns:
         length = None if dataset.grows else len(dataset)
         scan = dataset.scan_records and dataset.scan_records.key
         data = type(dataset.store).__name__, dataset.fingerprint, dataset.version, length, scan
-        return digest(data, sizes)
+        return digest(data, sizes, self._probe)
+
+    @cached_property
+    def _probe(self) -> str | None:
+        """Guards against a store whose fingerprint stays when its data changes."""
+        dataset = self.dataset
+        return None if dataset.grows else survey_key(dataset.sizes, range(len(dataset)), "", "")
 
     def read(self, leaf: Node, rows: range | Ints) -> tuple[Values, str]:
         """Return a field or the sizes of some rows, and an example for errors."""
@@ -95,12 +103,12 @@ class Columns:
             rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
             if leaf == _SIZE:
                 return Values(NUMBER, dataset.sizes[rows]), ""
-            return read_field(dataset, leaf.value, rows)
+            return read_field(dataset, leaf.value, rows, self._asker)
         if leaf not in self._opened:
             self._opened[leaf] = (
                 cached_sizes(dataset, self.cache, self.key(leaf))
                 if leaf == _SIZE
-                else cached_field(dataset, leaf.value, self.cache, self.key(leaf))
+                else cached_field(dataset, leaf.value, self.cache, self.key(leaf), self._asker)
             )
         return self._opened[leaf][rows], self._opened[leaf].example
 

@@ -18,6 +18,7 @@ from stepfeed.torch.tensors import to_device, widened
 from stepfeed.torch.work import Pass, Work
 
 _OF_A_PAIR = " (a sample's two sequences have one loss between them)"
+_IF_DROPPED = ". To leave a sample out, raise stepfeed.SkipSample in its source's `transform`"
 
 
 class MeanLoss(float):
@@ -190,9 +191,12 @@ def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
             )
         return summed * one.scale
     if summed.ndim > 1 or not has_one_a_sample(summed, one):
+        is_short = summed.ndim == 1 and len(summed) < samples
         raise DataError(
             f"{what} has shape {tuple(summed.shape)} for a micro-batch of {samples} samples: "
-            "return its sum, or one sum a sample" + _OF_A_PAIR * (one.sequence_sizes is not None)
+            "return its sum, or one sum a sample"
+            + _OF_A_PAIR * (one.sequence_sizes is not None)
+            + _IF_DROPPED * is_short
         )
     if one.scale is not None:
         return summed[:samples].sum() * one.scale
@@ -203,6 +207,8 @@ def _weighted_sum(summed: Tensor, one: Pass, what: str) -> Tensor:
 def has_one_a_sample(items: Any, one: Pass) -> bool:
     """Say whether there is an item for each sample, and at most one for each row of padding."""
     data, samples = one.data, len(one.weights)
+    if isinstance(data, Mapping) and "natoms" in data and len(items) > samples:
+        return len(items) == len(data["natoms"])
     if len(items) <= samples or not isinstance(data, Mapping) or "input_ids" not in data:
         return len(items) == samples
     room = len(data["input_ids"]) if (edges := sample_edges(data)) is None else len(edges) - 1
