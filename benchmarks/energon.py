@@ -102,6 +102,9 @@ def measure(library, folder):
         "first batch, with imports": first - start,
         "first batch, after them": first - imported,
     }
+    os.environ["STEPFEED_CACHE"] += "/empty"
+    next(iter(loader(folder, False, 0)))  # by now, what is imported at first use is there too
+    times["first batch of a second loader"] = clocks() - first
     for decodes, workers, count in CASES:
         batches = iter(loader(folder, decodes, workers))
         assert len(list(islice(batches, WARM_UP))) == WARM_UP
