@@ -84,6 +84,8 @@ def test_a_recipe_file_passes_its_keys_down(nested, root, monkeypatch):
     assert keys_of(sf.Source("../mix.yaml", split="val")) == named("a", range(30, 40))
     with pytest.raises(SettingError, match=r"sources\.s\.exclude: goes by row"):
         recipe_of(sf.Source(nested, exclude=[3]))
+    with pytest.raises(SettingError, match=r"sources\.s\.extra_sizes: goes by row"):
+        recipe_of(sf.Source(nested, extra_sizes={"patches": [1] * 30}))
 
 
 def test_repetitions_multiply_and_the_members_end_together(root):

@@ -77,6 +77,17 @@ def test_sizes_and_where_take_mapped_names(tmp_path, name):
     assert keys_of(sf.Source(folder, where=where)) == named("a", [4, 9, 11, 14, 19, 24, 29])
 
 
+def test_extra_sizes_and_buckets_take_mapped_names(tmp_path):
+    folder = prepared(tmp_path / "a", field_map={"words": "json[words]", "tag": "json[tags][1]"})
+    recipe = recipe_of(sf.Source(folder, extra_sizes={"words": "words"}))
+    steps = sf.Feed(recipe, sf.Layout(64, packed=True, extra_limits={"words": 10}), collate=list)
+    sums = [sum(s["words"] for s in batch.data) for step in steps for batch in step.batches]
+    assert (max(sums), sum(sums)) == (10, 90)
+    assert [len(step.batches) for step in sf.Feed(recipe_of(sf.Source(folder, bucket="tag")))] == [
+        10
+    ] * 3
+
+
 def test_a_mapped_field_is_tokenized(tmp_path):
     expected = [list(f"about a{n:02}".encode()) for n in range(1, 30)]
     for name, field_map, keys in [

@@ -243,7 +243,9 @@ def group_settings(source: "Source") -> dict[str, Any] | None:
     if not isinstance(content := reader.content(path), dict) or "splits" not in content:
         return None
     for key, value in shared.items():
-        if isinstance(value, np.ndarray) or (key == "exclude" and value):
+        parts = value.values() if isinstance(value, Mapping) else [value]
+        is_listed = key in ("exclude", "bucket") and isinstance(value, list | tuple) and value
+        if is_listed or any(isinstance(part, np.ndarray) for part in parts):
             raise KeyedError(
                 (key,), "goes by row, and a metadataset has several datasets: make each a source"
             )

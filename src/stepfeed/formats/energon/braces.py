@@ -19,7 +19,8 @@ def expand(patterns: Iterable[str]) -> list[str]:
     names: list[str] = []
     count = characters = 0
     for pattern in patterns:
-        own, stack = {}, [pattern]  # inner braces go first, which repeats their neighbours
+        own: dict[str, None] = {}  # inner braces go first, which repeats their neighbours
+        stack = [pattern]
         while stack:
             if not (found := _BRACES.search(name := stack.pop())):
                 own[name] = None

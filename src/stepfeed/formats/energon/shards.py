@@ -33,10 +33,6 @@ class Shard(NamedTuple):
         return cls(File.at(path), File.at(index) if is_file(index) else None)
 
     @property
-    def version(self) -> object:
-        return [file and (file.name, *file.version) for file in (self.file, self.index_file)]
-
-    @property
     def length(self) -> int:
         if self.scanned is not None:
             return len(self.scanned) - 1

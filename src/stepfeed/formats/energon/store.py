@@ -34,10 +34,11 @@ class PreparedStore(TarSamples):
         self._split = split = meta.read_split(reference, settings)
         self.field_map, self._subflavors = meta.read_description(reference, settings)
         shards = [Shard.at(str(Path(reference, name))) for name in split.shards]
-        version = digest("energon", _FORMAT, [shard.version for shard in shards])
-        looks = cached_array(settings.cache, version, lambda: map(_look_at, shards)).reshape(-1, 2)
+        key = digest("energon", _FORMAT, shards)  # by their paths, sizes and times
+        looks = cached_array(settings.cache, key, lambda: map(_look_at, shards)).reshape(-1, 2)
         self.shards = with_scans(shards, looks[:, 0].tolist(), settings)
         self.digests = [f"{each:x}" for each in looks[:, 1].tolist()]
+        version = digest(self.digests, [shard.file.modified for shard in shards])  # survives a move
         self._firsts = np.cumsum([0, *(shard.length for shard in self.shards)])
 
         # Energon counts the excluded samples when it takes a subset.
@@ -122,7 +123,7 @@ class PreparedStore(TarSamples):
                     raise shard.mismatch(f"it has {len(own):,} samples, not {shard.length:,}")
             numbers = np.where(np.isnan(numbers), np.concatenate(found), numbers)
         owners, within = self._locate(np.arange(len(self)))
-        return numbers[self._firsts[owners] - self._firsts[first] + within]
+        return numbers.take(self._firsts[owners] - self._firsts[first] + within)
 
 
 def _look_at(shard: Shard) -> Ints:
