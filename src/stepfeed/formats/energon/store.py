@@ -123,7 +123,7 @@ class PreparedStore(TarSamples):
                     raise shard.mismatch(f"it has {len(own):,} samples, not {shard.length:,}")
             numbers = np.where(np.isnan(numbers), np.concatenate(found), numbers)
         owners, within = self._locate(np.arange(len(self)))
-        return numbers.take(self._firsts[owners] - self._firsts[first] + within)
+        return np.asarray(numbers[self._firsts[owners] - self._firsts[first] + within])
 
 
 def _look_at(shard: Shard) -> Ints:
