@@ -27,6 +27,7 @@ class Correction(Enum):
     DOUBLED_TOKENS = 3, "a text's own start or end token is no longer doubled"
     ADDED_TOKENS = 3, "tokens that only tokenizer_config.json declares are no longer split"
     CLOSING_TOKEN = 3, "a truncated text now keeps the tokenizer's closing token"
+    JSON_FEATURES = 3, "objects that Arrow keeps as JSON are now read as objects, not as text"
 
     def __init__(self, version: int, cause: str) -> None:
         self.version = version

@@ -15,6 +15,8 @@ from stepfeed.indexing.cache import cached_array
 from stepfeed.readers.columnar import is_number
 from stepfeed.readers.fields import match_name
 
+_ROWS_A_TABLE = 1024
+
 
 class TableRows:
     """The rows of a table as dicts. `order` says which rows, if not all in turn."""
@@ -22,6 +24,7 @@ class TableRows:
     def __init__(self, table: pa.Table, order: Ints | None = None) -> None:
         self.batches = [batch for batch in table.to_batches() if len(batch)]
         self.order = order
+        self._table = table
         self._first_rows = np.cumsum([0, *map(len, self.batches)])
 
     def __len__(self) -> int:
@@ -36,6 +39,14 @@ class TableRows:
 
     def first(self, count: int) -> list[dict[str, Any]]:
         return [self[row] for row in range(min(count, len(self)))]
+
+    def tables(self) -> Iterator[pa.Table]:
+        """Yield all the rows in turn, with their types and the table's metadata."""
+        for first in range(0, len(self), _ROWS_A_TABLE):
+            if self.order is None:
+                yield self._table.slice(first, _ROWS_A_TABLE)
+            else:
+                yield self.take(self.order[first : first + _ROWS_A_TABLE])
 
     def take(self, rows: Ints) -> pa.Table:
         """Return some of the table's rows. `Table.take` would first join all its batches."""

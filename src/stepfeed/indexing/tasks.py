@@ -17,6 +17,7 @@ from stepfeed.indexing.digests import full_digest
 from stepfeed.indexing.findings import Findings
 from stepfeed.indexing.writing import ShardWriter
 from stepfeed.readers.blocks import Block, Parsed, where
+from stepfeed.readers.features import python_records
 from stepfeed.readers.fields import MISSING, find_field, lacks
 from stepfeed.storage.drafts import new_draft
 from stepfeed.storage.file import File
@@ -64,7 +65,7 @@ def shape_of(name: str, batch: Parsed, settings: ReadSettings) -> Shape:
     """Return a file's shape, from the first batch that has records."""
     first = batch.records[:RECORDS_THAT_DECIDE]
     try:
-        return find_shape(first if isinstance(first, list) else first.to_pylist(), settings)
+        return find_shape(first if isinstance(first, list) else python_records(first), settings)
     except BadRecordError as error:
         if batch.bad:  # the likelier cause
             raise bad_record(name, batch.unit, batch.bad, can_skip=False) from None

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stepfeed._types import IGNORED, Ints
 from stepfeed.collate.tokens import LABEL_FIELDS
+from stepfeed.readers.features import python_values
 from stepfeed.readers.fields import columns_for, match_name
 
 
@@ -75,6 +76,6 @@ def table_records(table: Any, names: Iterable[str]) -> list[dict[str, Any]]:
     """Return a table's rows, with only what these fields need. Lists of integers become arrays."""
     columns = {}
     for name in columns_for(names, table.column_names):
-        lists = flat_lists(table[name])
-        columns[name] = np.split(lists[1], lists[0][1:-1]) if lists else table[name].to_pylist()
+        lists = flat_lists(column := table[name])
+        columns[name] = np.split(lists[1], lists[0][1:-1]) if lists else python_values(column)
     return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]

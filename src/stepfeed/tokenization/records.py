@@ -12,7 +12,8 @@ from stepfeed._settings import names_in
 from stepfeed._types import Ints
 from stepfeed.collate.tokens import TokenRow
 from stepfeed.errors import BadRecordError
-from stepfeed.readers.fields import CHAT_FIELDS, LIST_FIELDS
+from stepfeed.readers.features import holds_json
+from stepfeed.readers.fields import CHAT_FIELDS, LIST_FIELDS, columns_for
 from stepfeed.tokenization.columns import FlatTokens, plain_tokens, table_records
 from stepfeed.tokenization.parts import ENCODERS
 from stepfeed.tokenization.shapes import Shape, kept_of, token_sample, values_of
@@ -37,14 +38,28 @@ def encode_records(
 ) -> Encoded:
     """Encode a list or an Arrow table of records, of any shape but "record"."""
     keep = (shape.fields.keep or ()) if shape.kind == "tokens" else tuple(shape.fields.kinds)
-    if not isinstance(records, list):
-        if shape.kind == "tokens" and shape.fields.is_plain:
-            plain = plain_tokens(records, shape.names[0])
-            if plain and (not skips_empty or np.diff(plain.offsets).all()):
-                return Encoded(plain)
-        names = [name for each in shape.names for name in names_in(each)]
-        names += CHAT_FIELDS if shape.has_answers else ()
-        records = table_records(records, [*names, *LIST_FIELDS, *keep])
+    if isinstance(records, list):
+        return _encode_list(records, shape, keep, tokenizer, skips_empty)
+    if shape.kind == "tokens" and shape.fields.is_plain:
+        plain = plain_tokens(records, shape.names[0])
+        if plain and (not skips_empty or np.diff(plain.offsets).all()):
+            return Encoded(plain)
+    names = [*(name for each in shape.names for name in names_in(each)), *keep]
+    names += [*CHAT_FIELDS, "tools"] if shape.has_answers else ()
+    rows = table_records(records, [*names, *LIST_FIELDS])
+    encoded = _encode_list(rows, shape, keep, tokenizer, skips_empty)
+    if any(holds_json(records[name].type) for name in columns_for(names, records.column_names)):
+        return replace(encoded, corrections={*encoded.corrections, Correction.JSON_FEATURES})
+    return encoded
+
+
+def _encode_list(
+    records: list[Any],
+    shape: Shape,
+    keep: Sequence[str],
+    tokenizer: Tokenizer | None,
+    skips_empty: bool,
+) -> Encoded:
     bad: dict[int, str] = {}
 
     def each(function: Callable[[Any], Any]) -> dict[int, Any]:

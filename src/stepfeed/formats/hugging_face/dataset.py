@@ -1,6 +1,6 @@
 """Opens a Hugging Face dataset, with no copy of its tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from stepfeed.formats.sequences import SequenceStore, open_sequence
 from stepfeed.formats.splits import choose_split
 from stepfeed.formats.tables import TableRows, content_digest, find_column
 from stepfeed.readers.columnar import is_number, is_numeric
+from stepfeed.readers.features import parsed_records
 from stepfeed.readers.fields import columns_for
 from stepfeed.storage.read_ahead import in_order
 from stepfeed.stores.dataset import Dataset
@@ -30,7 +31,6 @@ from stepfeed.stores.tokens import TokenShard, TokenStore
 from stepfeed.tokenization.columns import flat_lists
 from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE, Shape
 
-_ROWS_A_BATCH = 1024
 _ROWS_IN_FINGERPRINT = 32
 
 
@@ -80,9 +80,12 @@ def _open(columns: Columns, settings: ReadSettings) -> Dataset:
     rows = TableRows(table, columns.order)
     store = _Store(columns.loaded or rows, columns, settings.source)
     wanted = columns_for((n for names in settings.wanted_fields for n in names), columns.shown)
-    head = TableRows(table.select(wanted), columns.order).first(RECORDS_THAT_DECIDE * bool(wanted))
-    shape = in_memory.shape_in_memory([rows[0], *head[1:]], settings)
-    batches = partial(_batches, columns.table, columns.order)
+    head = TableRows(part := table.select(wanted), columns.order).first(
+        RECORDS_THAT_DECIDE * bool(wanted)
+    )
+    head = parsed_records([rows[0]], table.schema) + parsed_records(head[1:], part.schema)
+    shape = in_memory.shape_in_memory(head, settings)
+    batches = TableRows(columns.table, columns.order).tables
     content = partial(content_digest, batches, settings.cache, columns.key_if_large)
     probes = samples_digest(rows[row] for row in spread_rows(len(rows), _ROWS_IN_FINGERPRINT))
     if shape.kind == "record":
@@ -96,7 +99,7 @@ def _open(columns: Columns, settings: ReadSettings) -> Dataset:
     as_given = settings.field is None or settings.sizes is not None
     fields = TokenFields.of(head := rows.first(SAMPLES_THAT_DECIDE), settings.keep, as_given)
     key = columns.key_if_large and digest(columns.key, shape.names)
-    counts = in_memory.count_tokens(partial(_batches, tokens), fields, settings, key, columns.order)
+    counts = in_memory.count_tokens(TableRows(tokens).tables, fields, settings, key, columns.order)
     own_sizes = counts.sizes if isinstance(settings.sizes, str) else None
     identify = partial(_fingerprint, digest(counts.digest, probes), len(rows), settings, own_sizes)
     dataset = replace(store.as_dataset(head, identify), version=columns.key)
@@ -104,15 +107,6 @@ def _open(columns: Columns, settings: ReadSettings) -> Dataset:
     if counts.is_plain and not (fields.keep is None and any(is_numeric(f.type) for f in others)):
         dataset = _with_gather(dataset, rows, "labels" in tokens.column_names)
     return in_memory.with_tokens(dataset, fields, counts, content, settings)
-
-
-def _batches(table: pa.Table, order: Any = None) -> Iterator[pa.Table]:
-    rows = TableRows(table, order)
-    for first in range(0, len(rows), _ROWS_A_BATCH):
-        if order is None:
-            yield table.slice(first, _ROWS_A_BATCH)
-        else:
-            yield rows.take(order[first : first + _ROWS_A_BATCH])
 
 
 def _token_table(table: pa.Table, shape: Shape, settings: ReadSettings) -> pa.Table | None:
