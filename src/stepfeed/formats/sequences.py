@@ -94,7 +94,9 @@ def open_sequence(given: Any, settings: ReadSettings) -> Dataset:
     is_bare = not shape.names and settings.field in ("text", "input_ids", None)
     is_in_place = shape.kind == "tokens" and (is_bare or has_usual_names(names, shape, settings))
     if not (is_in_place or shape.kind == "record"):
-        dataset = indexed(partial(store.batches, 1024), content(), first, shape, settings)
+        is_table = data is not given and hasattr(data, "tables")  # its types say what is JSON
+        batches = data.tables if is_table else partial(store.batches, 1024)
+        dataset = indexed(batches, content(), first, shape, settings)
         # `content` overlooks dates and other objects, which `where` may compare.
         return replace(dataset, is_cacheable=key is not None or not settings.filter_fields)
     is_scanned = is_in_place and settings.sizes is None
