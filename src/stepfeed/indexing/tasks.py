@@ -16,7 +16,7 @@ from stepfeed.indexing.catalog import Entry, shard_path, write_listing
 from stepfeed.indexing.digests import full_digest
 from stepfeed.indexing.findings import Findings
 from stepfeed.indexing.writing import ShardWriter
-from stepfeed.readers.blocks import Block, Parsed, where
+from stepfeed.readers.blocks import Block, Parsed, SetupFault, where
 from stepfeed.readers.features import python_records
 from stepfeed.readers.fields import MISSING, find_field, lacks
 from stepfeed.storage.drafts import new_draft
@@ -74,6 +74,8 @@ def shape_of(name: str, batch: Parsed, settings: ReadSettings) -> Shape:
 
 def bad_record(name: str, unit: str, bad: list[tuple[int, str]], can_skip: bool) -> DataError:
     place, reason = min(bad)
+    if isinstance(reason, SetupFault):
+        return DataError(f"{where(name, unit, place)}: {reason}")
     other_fix = ", or set `bad_records` to skip" * can_skip
     return DataError(f"{where(name, unit, place)}: {reason}: mend or remove it{other_fix}")
 

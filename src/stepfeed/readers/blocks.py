@@ -12,6 +12,12 @@ BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 128 << 20
 
 
+class SetupFault(str):
+    """Why a record is bad, and the fix, where skipping is no cure: its like will be bad too."""
+
+    __slots__ = ()
+
+
 @dataclass
 class Parsed:
     """Records, and where in their file they stand."""
@@ -63,7 +69,7 @@ def in_batches(
     held = 0
     for place, record, size in records:
         if isinstance(record, DataError):
-            bad.append((place, str(record)))
+            bad.append((place, record.args[0]))
         else:
             kept.append(record)
             places.append(place)

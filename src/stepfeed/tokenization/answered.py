@@ -14,7 +14,7 @@ from stepfeed.tokenization.alignment import touched
 from stepfeed.tokenization.chats.encoding import ChatRenderer, Rendered
 from stepfeed.tokenization.chats.messages import alpaca_messages, column
 from stepfeed.tokenization.shapes import Shape, values_of
-from stepfeed.tokenization.texts import TextEncoder, checked_text, is_chat_in_json
+from stepfeed.tokenization.texts import TextEncoder, checked_text, is_chat_in_text
 from stepfeed.tokenization.tokenizer import Tokenizer
 
 Prepared = Rendered | tuple[str, str]  # a chat, or a prompt and its completion
@@ -79,5 +79,5 @@ class AnswerEncoder:
 
 def is_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return is_chat_in_json(value)
+        return is_chat_in_text(value)
     return isinstance(value, list | tuple | dict | np.ndarray)

@@ -69,7 +69,7 @@ def _encode_list(
                 if position not in bad:
                     results[position] = function(record)
             except BadRecordError as error:
-                bad[position] = str(error)
+                bad[position] = error.args[0]
         return results
 
     def token_row(record: Any) -> TokenRow:

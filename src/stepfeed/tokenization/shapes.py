@@ -23,7 +23,7 @@ from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.readers.fields import MISSING, find_field, has_fields, lacks
 from stepfeed.tokenization.classes import Labels
 from stepfeed.tokenization.format_strings import filled_in
-from stepfeed.tokenization.texts import is_chat_in_json
+from stepfeed.tokenization.texts import is_chat_in_text
 
 Kind = Literal["text", "tokens", "chat", "pair", "alpaca", "class", "record"] | Twofold
 
@@ -200,7 +200,7 @@ def _kind_of(names: tuple[str, ...], values: Sequence[Any]) -> Kind:
     votes: dict[Kind, int] = {"text": 0, "tokens": 0, "chat": 0}
     for value in values:
         if isinstance(value, str):
-            is_chat = names not in ((), ("text",)) and value[:1] == "[" and is_chat_in_json(value)
+            is_chat = names not in ((), ("text",)) and value[:1] == "[" and is_chat_in_text(value)
             votes["chat" if is_chat else "text"] += 1
         elif length_of(value):
             is_chat = isinstance(first := value[0], Mapping) or str(first).startswith("{")

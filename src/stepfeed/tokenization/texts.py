@@ -19,6 +19,11 @@ from stepfeed.tokenization.columns import FlatTokens
 from stepfeed.tokenization.tokenizer import Tokenizer
 
 _CHAT_IN_JSON = re.compile(r'(\[\s*)?\{\s*"(role|content|from|value)"\s*:')
+_PRINTED = re.compile(r"""(array\()?\[?\{'|\[['"]\{""")  # dicts, or a list of strings of JSON
+_SPEAKER = re.compile(
+    r"""(role|from)\\?['"]: ?\\?['"](system|user|human|assistant|gpt|model|bot|function_call)\b""",
+    re.I,
+)
 
 
 class TextEncoder:
@@ -96,8 +101,10 @@ class TextEncoder:
         return led[len(lead) :] if np.array_equal(led[: len(lead)], lead) else alone
 
 
-def is_chat_in_json(text: str) -> bool:
-    """Return whether a string is messages, as a table with no lists must keep them."""
+def is_chat_in_text(text: str) -> bool:
+    """Return whether a string is messages, in JSON or as Python prints them."""
+    if _PRINTED.match(text):
+        return bool(_SPEAKER.search(text))
     return bool(_CHAT_IN_JSON.match(text) and re.search(r'"(role|from)"\s*:', text))
 
 

@@ -11,7 +11,7 @@ from stepfeed.tokenization.chats.dialect import dialect_of
 from stepfeed.tokenization.chats.messages import Chat, message_list, plain, read_chat
 from stepfeed.tokenization.chats.template import Template
 from stepfeed.tokenization.chats.tracing import Span, trace
-from stepfeed.tokenization.texts import checked_text, is_chat_in_json
+from stepfeed.tokenization.texts import checked_text, is_chat_in_text
 from stepfeed.tokenization.tokenizer import Tokenizer
 
 
@@ -72,7 +72,7 @@ def _context_and_rest(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return [], message_list(values[0])
     prompt, completion = (
         [{"role": role, "content": value}]
-        if isinstance(value, str) and not is_chat_in_json(value)
+        if isinstance(value, str) and not is_chat_in_text(value)
         else message_list(value)
         for role, value in zip(("user", "assistant"), values, strict=True)
     )

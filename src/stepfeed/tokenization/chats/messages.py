@@ -1,6 +1,7 @@
 """The forms in which chats are kept -> OpenAI's form, whatever the template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,9 @@ from pydantic_core import from_json
 
 from stepfeed.collate.fields import is_absent, shown
 from stepfeed.errors import BadRecordError
+from stepfeed.readers.blocks import SetupFault
 from stepfeed.readers.fields import MISSING, find_field
+from stepfeed.readers.literals import parse_literal
 from stepfeed.tokenization.chats.template import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one thing, by three names
@@ -19,6 +22,7 @@ _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _CALLERS = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_AS_PYTHON_PRINTS = re.compile(r"""[\s\[{(]*+('|array\(|list\()|\[[\[(]"|\["\{""")
 
 
 @dataclass
@@ -61,7 +65,7 @@ def read_chat(context: Sequence[Any], rest: Sequence[Any], record: Any) -> Chat:
 
 def message_list(value: Any) -> list[Any]:
     """Return the messages in a `plain` field, which may be JSON."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", "array(")):
         value = _parsed(value, "the chat")
     if isinstance(value, dict):
         return [value]
@@ -258,7 +262,17 @@ def _parsed(text: str, subject: str) -> Any:
     try:
         return from_json(text)
     except (ValueError, TypeError) as error:
-        raise BadRecordError(f"{subject} is not valid JSON ({error})") from None
+        if not _AS_PYTHON_PRINTS.match(text):
+            raise BadRecordError(f"{subject} is not valid JSON ({error})") from None
+    try:
+        return parse_literal(text)
+    except ValueError as error:
+        raise BadRecordError(
+            SetupFault(
+                f"{subject} is written as Python prints it, and cannot be read back "
+                f"({error!s:.100}): save the data as JSONL or Parquet, not as CSV"
+            )
+        ) from None
 
 
 def _as_json(value: Any) -> str:
