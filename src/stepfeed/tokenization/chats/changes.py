@@ -38,7 +38,13 @@ class Changes:
             for n, _ in answers
         }
         given = _form([values, tools := column(record, "tools"), column(record, "system")])
-        form = given, repr(chat.arguments), frozenset(turns), frozenset(chat.dropped)
+        form = (
+            given,
+            repr(chat.arguments),
+            frozenset(turns),
+            frozenset(chat.dropped),
+            chat.is_restored,
+        )
         if form in self._seen:
             return
         self._seen.add(form)

@@ -14,6 +14,7 @@ from stepfeed.errors import BadRecordError
 from stepfeed.readers.blocks import SetupFault
 from stepfeed.readers.fields import MISSING, find_field
 from stepfeed.readers.literals import parse_literal
+from stepfeed.tokenization.chats.schemas import restore_types
 from stepfeed.tokenization.chats.template import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one thing, by three names
@@ -34,6 +35,7 @@ class Chat:
     tools: list[Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # for the template
     dropped: set[str] = field(default_factory=set)  # keys of `warnings.CAUSES`
+    is_restored: bool = False  # some value has got its type back
 
 
 def read_chat(context: Sequence[Any], rest: Sequence[Any], record: Any) -> Chat:
@@ -128,6 +130,7 @@ def _add_columns(chat: Chat, record: Any, is_padded: bool) -> None:
             _parsed(tool, "a tool") if _is_object_in_json(tool) else _unpadded(tool, is_padded)
             for tool in (tools if isinstance(tools, list) else [tools])
         ]
+        chat.is_restored = restore_types(chat.tools, chat.messages)
 
 
 def _as_mapping(message: Any) -> Message:
