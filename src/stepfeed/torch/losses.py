@@ -77,11 +77,12 @@ def call_loss(
             f"the loss function returned {type(loss.summed).__name__}: return the summed loss "
             "as a tensor, or a stepfeed.torch.Loss"
         )
-    if _is_mean_of_targets(loss.summed):
+    if loss.summed.ndim == 0 and _is_mean(loss.summed.grad_fn):
         warnings.warn(
             "the loss function returned a mean over the micro-batch, so the gradient is too small "
-            "and depends on the Layout: return the sum, with reduction='sum', or with "
-            "num_items_in_batch=1 for a Hugging Face model",
+            "and depends on the Layout: return the sum, with .sum() or reduction='sum'. In place "
+            "of a Hugging Face model's own loss, use causal_lm_loss for a language model or an "
+            "encoder-decoder, and cross_entropy(logits, labels, reduction='sum') for a classifier",
             stacklevel=3,
         )
     return loss
@@ -93,10 +94,16 @@ def autocasting(device: torch.device, dtype: torch.dtype | None) -> AbstractCont
     return torch.autocast(device.type, dtype) if dtype else nullcontext()
 
 
-def _is_mean_of_targets(loss: Tensor) -> bool:
-    """Autograd records a loss's reduction: 0 is none, 1 the mean, and 2 the sum."""
-    node: Any = loss.grad_fn
-    return node is not None and node.name().startswith("NllLoss") and node._saved_reduction == 1
+def _is_mean(node: Any, depth: int = 6) -> bool:
+    """Look at the last operations. A product ends the search, as it may be a mean times its count."""
+    if node is None or not depth:
+        return False
+    operation = node.name().partition("Backward")[0]
+    if operation in ("Neg", "Add", "Sub", "Rsub", "ToCopy", "Div"):
+        operands = node.next_functions[: 1 if operation == "Div" else 2]
+        return any(_is_mean(operand, depth - 1) for operand, _ in operands)
+    # Autograd records a loss's reduction: 0 is none, 1 the mean, and 2 the sum.
+    return operation == "Mean" or getattr(node, "_saved_reduction", None) == 1
 
 
 def sum_by_sample(values: Tensor, data: Mapping[str, Any]) -> Tensor:
