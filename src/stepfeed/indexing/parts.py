@@ -14,6 +14,7 @@ from stepfeed.collate.twofold import sequence_sizes
 from stepfeed.errors import DataError
 from stepfeed.indexing.catalog import Entry
 from stepfeed.stores.dataset import Dataset
+from stepfeed.tokenization.classes import listed
 from stepfeed.tokenization.parts import FIRST_SIZE
 
 MOST_NAMES = 10_000  # of classes that the recipe does not list
@@ -107,7 +108,7 @@ def _labels(dataset: Dataset, entries: Sequence[Entry], settings: ReadSettings) 
     if names:
         logging.getLogger("stepfeed").warning(
             f"stepfeed: {subject}: its {len(names):,} classes are numbered in sorted order, "
-            f"{names!r:.300}. Data with other names gets other numbers: to fix them, list the "
+            f"{listed(names)}. Data with other names gets other numbers: to fix them, list the "
             f"names as `{CLASSES}` in `field`"
         )
     numbers = {name: number for number, name in enumerate(names)}

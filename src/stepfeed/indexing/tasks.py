@@ -65,7 +65,9 @@ def shape_of(name: str, batch: Parsed, settings: ReadSettings) -> Shape:
     """Return a file's shape, from the first batch that has records."""
     first = batch.records[:RECORDS_THAT_DECIDE]
     try:
-        return find_shape(first if isinstance(first, list) else python_records(first), settings)
+        if isinstance(first, list):
+            return find_shape(first, settings)
+        return find_shape(python_records(first), settings, first.schema)
     except BadRecordError as error:
         if batch.bad:  # the likelier cause
             raise bad_record(name, batch.unit, batch.bad, can_skip=False) from None

@@ -102,7 +102,7 @@ def table_blocks(table: Any, first_row: int, unread: tuple[str, ...]) -> Iterato
 
 def _batches(table: Any, first_row: int, unread: tuple[str, ...]) -> Iterator[Parsed]:
     """Cut a table into batches of about a block's bytes."""
-    plain = pa.schema(map(_without_views, table.schema))
+    plain = pa.schema(map(_without_views, table.schema), table.schema.metadata)
     # Older versions of pyarrow cannot give the `nbytes` of views.
     size = table.nbytes if plain == table.schema else table.get_total_buffer_size()
     rows = _rows_a_block(table.num_rows, size)

@@ -53,8 +53,8 @@ class Shape:
         return self.kind in ("chat", "pair", "alpaca", "preference")
 
 
-def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
-    """Return the shape of the first records of a file, or of Python data."""
+def find_shape(records: Sequence[Any], settings: ReadSettings, schema: Any = None) -> Shape:
+    """Return the shape of the first records of a file, or of Python data. A table has a `schema`."""
     mapping = next((record for record in records if isinstance(record, Mapping)), {})
     shape = _with_fields(_best_shape(records, mapping, settings), records, settings)
     for name in (*settings.columns, *(settings.keep or ())):
@@ -68,8 +68,17 @@ def find_shape(records: Sequence[Any], settings: ReadSettings) -> Shape:
         for record in records:
             with suppress(BadRecordError):  # it is reported when the record's turn comes
                 labels += values_of(record, shape.names[1:])
-        return replace(shape, labels=Labels.of(labels, settings.classes))
+        return replace(shape, labels=Labels.of(labels, settings, own_classes(schema, settings)))
     return replace(shape, pair_advice=pair_advice(mapping, settings))
+
+
+def own_classes(schema: Any, settings: ReadSettings) -> tuple[str, ...]:
+    """Return the names that a table gives its labels, if the recipe's `classes` must match them."""
+    if schema is None or not settings.classes:
+        return ()
+    from stepfeed.readers.features import class_names  # Arrow is slow to import
+
+    return class_names(schema, settings.named_fields[1])
 
 
 def pair_advice(record: Any, settings: ReadSettings) -> str:

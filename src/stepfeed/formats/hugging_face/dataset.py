@@ -29,7 +29,7 @@ from stepfeed.stores.protocol import Column
 from stepfeed.stores.selection import select
 from stepfeed.stores.tokens import TokenShard, TokenStore
 from stepfeed.tokenization.columns import flat_lists
-from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE, Shape
+from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE, Shape, own_classes
 
 _ROWS_IN_FINGERPRINT = 32
 
@@ -92,7 +92,9 @@ def _open(columns: Columns, settings: ReadSettings) -> Dataset:
         identify = partial(_fingerprint, digest(str(len(rows)), probes), len(rows), settings, None)
         return replace(store.as_dataset([store.read_one(0)], identify), version=columns.key)
     if shape.kind != "tokens" or (tokens := _token_table(table, shape, settings)) is None:
-        return in_memory.indexed(batches, content(), rows[0], shape, settings)
+        names = own_classes(table.schema, settings)  # the same numbers may mean other classes
+        name = digest(content(), names) if names else content()
+        return in_memory.indexed(batches, name, rows[0], shape, settings)
 
     rows = TableRows(tokens, columns.order)
     store = store if tokens is table else _Store(rows, columns, settings.source)
