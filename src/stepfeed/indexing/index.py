@@ -22,11 +22,13 @@ from stepfeed.indexing.rescanning import Batches, Rescan, file_batches, record_b
 from stepfeed.indexing.shards import Index, RecordShards, Shard, TokenShards
 from stepfeed.indexing.tasks import mixed_kinds
 from stepfeed.indexing.updating import Reader, update_files, update_records
+from stepfeed.readers.fields import columns_for
 from stepfeed.storage.file import File
 from stepfeed.stores.dataset import Dataset
 from stepfeed.stores.file_list import FileList
 from stepfeed.tokenization.shapes import RECORDS_THAT_DECIDE
 from stepfeed.tokenization.tokenizer import load_tokenizer, with_template
+from stepfeed.tokenization.warnings import UNDESIRABLE, VERDICTS
 
 _log = logging.getLogger("stepfeed")
 
@@ -172,6 +174,8 @@ def _dataset(
             raise mixed_kinds(name, str(files[entry.first_file]))
     _give_notices(entries, files, settings)
     dropped = sum((Counter(entry.dropped) for entry in entries), Counter[str]())
+    if columns_for(VERDICTS, [*settings.filter_fields, *(settings.keep or ())]):
+        del dropped[UNDESIRABLE]  # the recipe has seen to them
     kinds: dict[str, str] = reduce(merged_kinds, (entry.kinds for entry in filled))
     fields = TokenFields(kinds, tuple(n for n in kinds if n not in LABEL_FIELDS), as_given=True)
     rows, has_classes = sum(entry.rows for entry in filled), kinds.get("labels") == SAMPLE

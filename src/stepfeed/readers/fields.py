@@ -16,7 +16,7 @@ LIST_FIELDS = ("input_ids", "messages", "tools", *LABEL_FIELDS)
 # ShareGPT's and Alpaca's columns, and those that may lie beside any chat.
 CHAT_FIELDS = (
     *(name for names in LATER_FIELDS for name in names),
-    *("input", "history", "system", "chat_template_kwargs"),
+    *("input", "history", "system", "chat_template_kwargs", "functions", "prompt", "kto_tag"),
 )
 
 

@@ -16,6 +16,7 @@ from stepfeed.tokenization.chats.messages import alpaca_messages, column
 from stepfeed.tokenization.shapes import Shape, values_of
 from stepfeed.tokenization.texts import TextEncoder, checked_text, is_chat_in_text
 from stepfeed.tokenization.tokenizer import Tokenizer
+from stepfeed.tokenization.warnings import UNDESIRABLE, VERDICTS
 
 Prepared = Rendered | tuple[str, str]  # a chat, or a prompt and its completion
 
@@ -26,14 +27,21 @@ class AnswerEncoder:
     def __init__(self, tokenizer: Tokenizer, shape: Shape) -> None:
         self._tokenizer = tokenizer
         self._shape = shape
-        self._chats = ChatRenderer(tokenizer)
+        self._chats = ChatRenderer(tokenizer, shape.names[0] if shape.names else "")
         self.corrections: set[Correction] = set()
         self.dropped: Counter[str] = self._chats.dropped
         named = {name.casefold() for each in shape.names for name in names_in(each)}
         self._ignores_input = shape.kind == "pair" and named == set(ALPACA)
+        self._verdicts = [name for name in VERDICTS if name not in named]
 
     def prepare(self, record: Any) -> Prepared:
         """Do all that may show a record to be bad. The tokenizer then takes the batch at once."""
+        prepared = self._prepare(record)
+        if self._shape.names and any(_is_false(column(record, name)) for name in self._verdicts):
+            self.dropped[UNDESIRABLE] += 1
+        return prepared
+
+    def _prepare(self, record: Any) -> Prepared:
         names = self._shape.names
         values, columns = values_of(record, names), record if names else None
         if self._shape.kind == "alpaca":
@@ -75,6 +83,11 @@ class AnswerEncoder:
         parts = [column(record, "system"), *(message["content"] for message in messages[:-1])]
         prompt = "".join(f"{part}\n\n" for part in parts if part is not None)
         return checked_text(prompt, ()), messages[-1]["content"]
+
+
+def _is_false(value: Any) -> bool:
+    """A 0 is not, since that may be the number of a topic."""
+    return value is False or (isinstance(value, str) and value.lower() == "false")
 
 
 def is_messages(value: Any) -> bool:

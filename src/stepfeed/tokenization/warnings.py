@@ -1,6 +1,13 @@
 """What a record may lose without being bad. Each is counted, and named at every start."""
 
+UNDESIRABLE = "undesirable_answers"
+VERDICTS = ("label", "kto_tag")  # as TRL and LLaMA-Factory name KTO's
 CAUSES = {
+    UNDESIRABLE: (
+        "have a `label` or `kto_tag` of false, as KTO marks a bad answer, and are trained on like "
+        "the rest: leave them out with `where: label == true` or, for a loss that reads it, set "
+        "`keep: [label]`"
+    ),
     "unrendered_reasoning": (
         "have reasoning that the chat template leaves out, so it is not trained on: set "
         "`chat_template` to one that keeps it, or give each answer a record of its own"

@@ -41,6 +41,7 @@ class Changes:
         form = (
             given,
             repr(chat.arguments),
+            len(chat.tools or ()) > 0,
             frozenset(turns),
             frozenset(chat.dropped),
             chat.is_restored,

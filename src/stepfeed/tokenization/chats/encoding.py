@@ -8,7 +8,7 @@ from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.tokenization.chats.answers import check_losses, find_answers
 from stepfeed.tokenization.chats.changes import Changes
 from stepfeed.tokenization.chats.dialect import dialect_of
-from stepfeed.tokenization.chats.messages import Chat, message_list, plain, read_chat
+from stepfeed.tokenization.chats.messages import Chat, beside, message_list, plain, read_chat
 from stepfeed.tokenization.chats.template import Template
 from stepfeed.tokenization.chats.tracing import Span, trace
 from stepfeed.tokenization.texts import checked_text, is_chat_in_text
@@ -23,10 +23,11 @@ class Rendered(NamedTuple):
 class ChatRenderer:
     """Renders one batch of chats, and counts what they lose on the way."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, field: str) -> None:
         self.dropped: Counter[str] = Counter()
         self.changes = Changes(tokenizer)
         self._tokenizer = tokenizer
+        self._nested = field if "." in field else None
 
     def render(self, values: list[Any], record: Any) -> Rendered:
         """`values` is a chat alone, or a prompt and its completion."""
@@ -36,7 +37,9 @@ class ChatRenderer:
                 "tokenizer of an instruction-tuned model, or set `chat_template` to a file"
             )
         try:
-            chat = read_chat(*_context_and_rest(values := plain(values)), record)
+            values = plain(values)
+            columns = beside(record, self._nested) if self._nested else record
+            chat = read_chat(*_context_and_rest(values), columns)
             source = self._source(chat)
             variables = {**self._tokenizer.template_tokens, **chat.arguments}
             dialect = dialect_of(source, variables, bool(chat.tools))

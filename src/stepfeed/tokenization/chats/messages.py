@@ -21,6 +21,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")  # one thing, by thre
 _WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train")
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_BESIDE = ("system", "tools", "functions", "chat_template_kwargs")
 _CALLERS = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _AS_PYTHON_PRINTS = re.compile(r"""[\s\[{(]*+('|array\(|list\()|\[[\[(]"|\["\{""")
@@ -100,6 +101,14 @@ def column(record: Any, name: str) -> Any:
     return None if value is MISSING or (value := plain(value)) == "" else value
 
 
+def beside(record: Any, name: str) -> Any:
+    """Return a record with what lies beside a nested chat, as `input.tools` does in OpenAI's pairs."""
+    if not isinstance(parent := find_field(record, name.rpartition(".")[0]), Mapping):
+        return record
+    found = {key: column(parent, key) for key in _BESIDE}
+    return {**record, **{key: value for key, value in found.items() if value is not None}}
+
+
 def plain(value: Any) -> Any:
     """Undo what pandas does to a column of lists: arrays at every depth, and NaN for a gap."""
     if type(value) is str:
@@ -126,11 +135,26 @@ def _add_columns(chat: Chat, record: Any, is_padded: bool) -> None:
         raise BadRecordError(f"'chat_template_kwargs' must be an object, not {arguments!r:.60}")
     chat.arguments = {str(key): value for key, value in arguments.items() if value is not None}
     if tools := _json_column(record, "tools") or chat.arguments.pop("tools", None):
-        chat.tools = [
-            _parsed(tool, "a tool") if _is_object_in_json(tool) else _unpadded(tool, is_padded)
-            for tool in (tools if isinstance(tools, list) else [tools])
-        ]
-        chat.is_restored = restore_types(chat.tools, chat.messages)
+        chat.tools = _tools(tools, is_padded)
+    elif functions := _declared_functions(record):
+        chat.tools = [{"type": "function", "function": f} for f in _tools(functions, is_padded)]
+    chat.is_restored = restore_types(chat.tools or [], chat.messages)
+
+
+def _tools(given: Any, is_padded: bool) -> list[Any]:
+    return [
+        _parsed(tool, "a tool") if _is_object_in_json(tool) else _unpadded(tool, is_padded)
+        for tool in (given if isinstance(given, list) else [given])
+    ]
+
+
+def _declared_functions(record: Any) -> Any:
+    """Return OpenAI's older list of tools. A column of that name may also hold code, or names."""
+    functions = column(record, "functions")
+    if isinstance(functions, str) and re.match(r"""[\s\[]*+['"]?\{""", functions):
+        functions = _parsed(functions, "the field 'functions'")
+    first = functions[0] if isinstance(functions, list) and functions else functions
+    return functions if isinstance(first, dict) or _is_object_in_json(first) else None
 
 
 def _as_mapping(message: Any) -> Message:

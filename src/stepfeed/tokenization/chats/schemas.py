@@ -19,10 +19,20 @@ def restore_types(tools: list[Any], messages: list[Message]) -> bool:
     schemas = {str(f.get("name")): f.get("parameters") for f in functions if isinstance(f, dict)}
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         function = call["function"]
-        if isinstance(given := function["arguments"], dict):  # a string has lost nothing
+        if isinstance(given := function["arguments"], str):
+            function["arguments"] = _encoded_once(given)
+        else:
             function["arguments"] = _typed(given, schemas.get(function["name"]))
-            has_changed = has_changed or repr(function["arguments"]) != repr(given)
+        has_changed = has_changed or repr(function["arguments"]) != repr(given)
     return has_changed
+
+
+def _encoded_once(arguments: str) -> str:
+    """Some programs call `json.dumps` on arguments that are JSON already."""
+    inner = arguments
+    while inner.startswith('"') and (parsed := _parsed(inner, str)) != inner:
+        inner = parsed
+    return inner if inner.lstrip().startswith("{") else arguments
 
 
 def _schema(value: Any) -> Any:
