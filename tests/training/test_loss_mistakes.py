@@ -1,9 +1,12 @@
 """Losses and models that do not suit their batches are named, with advice that works."""
 
+import warnings
+
 import pytest
 from parts.parts_kit import CLASS, TRANSLATION, recipe_of, records_of
 from torch.nn import functional
 from training.part_jobs import TASKS, bert, class_loss, llama, t5
+from transformers import LlamaForSequenceClassification
 
 import stepfeed as sf
 from stepfeed.torch import accumulate, causal_lm_loss
@@ -50,3 +53,34 @@ def test_the_advice_for_a_mean_gives_the_loss_of_one_batch():
         assert accumulate(model, step_of(field, sf.Layout(28)), loss_fn) == pytest.approx(
             whole, rel=1e-5
         )
+
+
+def test_a_decoder_that_would_score_padding_is_warned_of():
+    config = llama(pad_token_id=7, num_labels=3).config
+    model, step = LlamaForSequenceClassification(config), step_of(CLASS)
+    with pytest.warns(UserWarning, match="set model.config.pad_token_id = 0"):
+        accumulate(model, step, class_loss)
+    config.pad_token_id = 0
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        alone = accumulate(model, step_of(CLASS, sf.Layout(99, max_samples=1)), class_loss)
+        assert accumulate(model, step, class_loss) == pytest.approx(alone, rel=1e-5)
+
+
+def unmasked(model, data):
+    return functional.cross_entropy(
+        model(data["input_ids"]).logits, data["labels"], reduction="sum"
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "field", "packed", "loss_fn", "advice"),
+    [
+        (bert, CLASS, True, class_loss, "without packed=True"),
+        (bert, CLASS, True, unmasked, "without packed=True"),
+        (bert, CLASS, False, causal_lm_loss, "one label.*give a loss_fn"),
+        (t5, ANSWERED, False, causal_lm_loss, "set `field` to {source, target}"),
+    ],
+)
+def test_a_batch_that_the_model_cannot_take_is_explained(model, field, packed, loss_fn, advice):
+    with pytest.raises(sf.StepfeedError, match=advice):
+        accumulate(model(), step_of(field, sf.Layout(99, packed=packed)), loss_fn)

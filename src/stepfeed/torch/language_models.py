@@ -63,6 +63,12 @@ def _score(model: nn.Module, data: Mapping[str, Any]) -> dict[str, Tensor]:
             f"a language model's loss needs a dict with input_ids and labels, not {found}: "
             "use token samples and the default collate, or a loss function of your own"
         )
+    if data["labels"].ndim == 1:
+        raise SettingError(
+            "each sample has one label, a class or a score, but a language model's loss is on "
+            "tokens: give a loss_fn that returns cross_entropy(logits, data['labels'], "
+            "reduction='none'), or mse_loss for scores"
+        )
     has_decoder = DECODER_MASK in data or "decoder_input_ids" in data
     if has_decoder and "decoder_input_ids" not in data:
         data = {**data, "decoder_input_ids": _decoder_inputs(unwrap(model), data["labels"])}
@@ -70,6 +76,7 @@ def _score(model: nn.Module, data: Mapping[str, Any]) -> dict[str, Tensor]:
     if torch.compiler.is_compiling():
         return score(run_model(model, data))
     if not has_decoder:
+        _refuse_encoder_decoder(unwrap(model))
         _refuse_masked_lm(unwrap(model))
     head = _plain_head(model)
     with nullcontext() if head is None else _scoring_inside(unwrap(model), head, score):
@@ -178,6 +185,14 @@ def refuse_classes(step: object, loss_fn: object) -> None:
                 f"causal_lm_loss is on its tokens: give the source `keep: {{{name}: sample}}`, or "
                 "its samples `labels` for each token"
             )
+
+
+def _refuse_encoder_decoder(model: nn.Module) -> None:
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise SettingError(
+            f"{type(model).__name__} is an encoder-decoder, but each sample is one sequence: set "
+            "`field` to {source, target}, in place of {prompt, completion} or a text"
+        )
 
 
 def _refuse_masked_lm(model: nn.Module) -> None:
