@@ -33,10 +33,11 @@ def chat(a, b):
 
 
 chats = [{"messages": chat(a, b), "tools": TOOLS} for a in range(11, 99, 9) for b in range(3, 9)]
+# One tokenizer trains and generates, so the model is asked in the tokens that it was taught in.
+tokenizer = AutoTokenizer.from_pretrained(args.model, chat_template=TEMPLATE.read_text())
 recipe = sf.Recipe(
     sources={"products": chats},
-    tokenizer=args.model,
-    chat_template=TEMPLATE,
+    tokenizer=tokenizer,
     steps=args.steps,
     samples_per_step=args.samples_per_step,
     lr=1e-4,
@@ -50,7 +51,6 @@ for step in sf.Feed(recipe, sf.Layout(max_tokens=512, packed=True)):
     optimizer.zero_grad()
     print(f"step {step.index}: loss {loss:.3f} on {step.targets} of {step.tokens} tokens")
 
-tokenizer = AutoTokenizer.from_pretrained(args.model, chat_template=TEMPLATE.read_text())
 asked = tokenizer.apply_chat_template(
     chat(37, 12)[:1], TOOLS, add_generation_prompt=True, return_tensors="pt"
 )
