@@ -3,7 +3,10 @@
 import json
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import tokenizers
 from chats.chat_kit import FULL, calling, in_file, saved, turn
 from parts.parts_kit import END, PAIR, only_batch, recipe_of, records_of
 
@@ -176,3 +179,21 @@ def test_pairs_beside_a_usual_field_draw_a_notice(caplog):
     assert "pairs" not in caplog.text
     sf.Feed(sf.Recipe(sources={"s": path}, **settings))
     assert "is not read as pairs: for preference pairs, set `field: {prompt: prompt," in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start"), [("2+2?", ""), ("2+2?", "2+2?"), ("2+2?", "Q: 2+2? A: ")]
+)
+def test_a_prompt_that_field_leaves_out_is_used_once(prompt, start):
+    record = {"prompt": prompt, "chosen": f"{start}It is 4", "rejected": f"{start}It is 5"}
+    pq.write_table(pa.Table.from_pylist([record]), "a.parquet")
+    for data in ([record], "a.parquet"):
+        _, batch = only_batch(data, {"chosen": "chosen", "rejected": "rejected"})
+        assert batch["input_ids"][0].tolist() == ended(f"{start or prompt}It is 4")
+
+
+def test_answers_that_share_a_letter_but_no_token_have_no_prompt():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "Two": 1, "Ten": 2}))
+    field, records = {"chosen": "a", "rejected": "b"}, [{"a": "Two", "b": "Ten"}]
+    with pytest.raises(sf.StepfeedError, match="it has no prompt"):
+        only_batch(records, field, {"tokenizer": words})

@@ -1,5 +1,6 @@
 """Records with a chosen and a rejected answer -> the tokens of both, with labels on the answers."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
@@ -11,16 +12,18 @@ from stepfeed._settings import ALPACA
 from stepfeed._types import IGNORED
 from stepfeed.collate.tokens import TokenRow
 from stepfeed.errors import BadRecordError
+from stepfeed.readers.blocks import SetupFault
 from stepfeed.tokenization.answered import AnswerEncoder, Prepared, is_messages
 from stepfeed.tokenization.chats.messages import column, message_list, plain, read_chat
 from stepfeed.tokenization.shapes import Shape, optional_value, values_of
 from stepfeed.tokenization.texts import checked_text
 from stepfeed.tokenization.tokenizer import Tokenizer
 
-_NO_PROMPT = (
-    "it has no prompt, and its two answers do not begin with one (if that is in a field of its "
-    "own, name it as `prompt` in `field`)"
+_NO_PROMPT = SetupFault(
+    "it has no prompt, and its two answers do not begin with one: if that is in a field of its "
+    "own, name it as `prompt` in `field`; if not, mend or remove the record"
 )
+_ENOUGH_FOR_A_TOKEN = 256  # characters
 
 
 class PreferenceEncoder:
@@ -30,18 +33,21 @@ class PreferenceEncoder:
         self._answers = AnswerEncoder(tokenizer, shape)
         self._prompt = shape.names[0] if len(shape.names) == 3 else None
         self._names = shape.names[-2:]
+        self._tokenizer = tokenizer
         self.dropped: Counter[str] = Counter()
 
     def prepare(self, record: Any) -> list[Prepared]:
         """Return the two sequences, ready for the tokenizer, unless the record is bad."""
         answers = values_of(record, self._names)
         prompt = optional_value(record, self._prompt) if self._prompt else None
-        encoder, has_messages = self._answers, any(map(is_messages, [prompt, *answers]))
+        encoder = self._answers
         encoder.dropped.clear()
         for answer, name in zip(answers, self._names, strict=True):
             if not is_messages(answer):
                 checked_text(answer, [name])
-        if has_messages:
+        if self._prompt is None:
+            prompt = _own_prompt(record, answers)
+        if any(map(is_messages, [prompt, *answers])):
             prompt, answers = _prompt_and_answers(prompt, answers)
             prepared = [encoder.chat([prompt, answer], record) for answer in answers]
         elif str(self._prompt).casefold() == ALPACA[0]:
@@ -66,10 +72,30 @@ class PreferenceEncoder:
         return pairs
 
     def _texts(self, prompt: Any, answers: list[str]) -> list[Prepared]:
-        if prompt is None and answers[0][0] != answers[1][0]:
+        if prompt is None and not self._begin_alike(answers):
             raise BadRecordError(_NO_PROMPT)
-        prompt = "" if prompt is None else checked_text(prompt, [str(self._prompt)])
+        prompt = "" if prompt is None else checked_text(prompt, [self._prompt or "prompt"])
         return [(prompt, answer) for answer in answers]
+
+    def _begin_alike(self, texts: list[str]) -> bool:
+        """A shared letter is not enough: a first token has no loss, so it must be the same."""
+        starts = self._tokenizer.encode([text[:_ENOUGH_FOR_A_TOKEN] for text in texts])
+        return texts[0][0] == texts[1][0] and np.array_equal(starts[0][:1], starts[1][:1])
+
+
+def _own_prompt(record: Any, answers: list[Any]) -> Any:
+    """Return the `prompt` that `field` does not name, unless the answers hold theirs already."""
+    if (prompt := optional_value(record, "prompt")) is None:
+        return None
+    if any(map(is_messages, answers)):
+        openings = [message for answer in answers for message in _messages(answer, "assistant")[:1]]
+        return (
+            prompt if all(_said(message)["role"] == "assistant" for message in openings) else None
+        )
+    texts = [_gist(_said(message))[1] for message in _messages(prompt, "user")]
+    # An answer may quote its question. If both do, before they differ, it is their prompt.
+    shared = os.path.commonprefix([checked_text(each, ()) for each in answers])  # noqa: RUF071
+    return None if all(text in shared for text in texts) else prompt
 
 
 def _without_shared_start(*rows: TokenRow) -> Any:
