@@ -1,6 +1,7 @@
 """What lies beside a chat reaches its prompt, or is named in a warning."""
 
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -56,3 +57,11 @@ def test_the_tools_of_openais_pairs_reach_the_prompt():
 def test_arguments_that_were_encoded_twice_train_as_an_object(template):
     record = {"messages": [ASK, calling("f", json.dumps('{"a": 1}'))]}
     assert marked(opened([record], saved(template)))[0].endswith('«@f{"a": 1}<end>»')
+
+
+def test_a_template_of_another_family_is_warned_of():
+    Path("other.jinja").write_text(SIMPLE.replace("<end>", "<|eot_id|>"))
+    records, tokenizer = [{"messages": [ASK, REPLY]}], saved(SIMPLE)
+    assert not opened(records, tokenizer).warnings
+    [warning] = opened(records, tokenizer, {"chat_template": "other.jinja"}).warnings
+    assert "a special token that the tokenizer lacks" in warning

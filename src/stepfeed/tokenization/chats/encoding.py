@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.tokenization.chats.answers import check_losses, find_answers
 from stepfeed.tokenization.chats.changes import Changes
-from stepfeed.tokenization.chats.dialect import dialect_of
+from stepfeed.tokenization.chats.dialect import TAG, dialect_of
 from stepfeed.tokenization.chats.messages import Chat, beside, message_list, plain, read_chat
 from stepfeed.tokenization.chats.template import Template
 from stepfeed.tokenization.chats.tracing import Span, trace
@@ -27,6 +27,7 @@ class ChatRenderer:
         self.dropped: Counter[str] = Counter()
         self.changes = Changes(tokenizer)
         self._tokenizer = tokenizer
+        self._known: dict[str, bool] = {}
         self._nested = field if "." in field else None
 
     def render(self, values: list[Any], record: Any) -> Rendered:
@@ -50,6 +51,8 @@ class ChatRenderer:
             if not (spans := [span for number, span in answers if chat.trained[number]]):
                 raise BadRecordError("the chat template leaves out all of its answers")
             checked_text(traced.text, ())
+            if not self._knows(dialect.ending(False, "user").stop):
+                chat.dropped.add("unknown_end_tokens")
         except RecursionError:
             raise BadRecordError("the chat is nested too deeply") from None
         except BadRecordError:
@@ -58,6 +61,13 @@ class ChatRenderer:
         self.changes.compare(values, record, chat, traced, answers)
         self.dropped.update(chat.dropped)
         return Rendered(traced.text, spans)
+
+    def _knows(self, stop: str) -> bool:
+        """Return whether each tag that ends a turn is one token, as under the model's own template."""
+        if stop not in self._known:
+            tokens = self._tokenizer.spellings(self._tokenizer.encode([stop])[0])
+            self._known[stop] = {tag.encode() for tag in TAG.findall(stop)} <= set(tokens)
+        return self._known[stop]
 
     def _source(self, chat: Chat) -> str:
         named = self._tokenizer.named_templates
