@@ -48,6 +48,7 @@ class Entry:
     label_types: list[str] = field(default_factory=list)  # of its classes: "int", "float", "str"
     class_names: list[str] = field(default_factory=list)  # the labels that have no number yet
     pair_advice: str = ""  # if it holds preference pairs that `field` does not name
+    unused_label: str = ""  # a field beside its text that may be a class
 
 
 def shard_path(cache: Path, name: str) -> Path:

@@ -31,6 +31,7 @@ class Findings:
     label_types: set[str] = field(default_factory=set)
     class_names: set[str] = field(default_factory=set)
     pair_advice: str = ""
+    unused_label: str = ""
 
     def add_tokenizer(self, tokenizer: Tokenizer, shape: Shape) -> None:
         self.variant = tokenizer.variant
@@ -53,6 +54,7 @@ class Findings:
                 Correction.USUAL_NAMES if is_named_otherwise else Correction.SAMPLE_LABELS
             )
         self.pair_advice = self.pair_advice or shape.pair_advice
+        self.unused_label = self.unused_label or shape.unused_label
         if shape.kind == "class" and encoded is not None:
             self._add_labels([row.per_sample["labels"] for row in encoded.rows])
         if shape.kind != "tokens" or encoded is None:
@@ -90,6 +92,7 @@ class Findings:
             label_types=sorted(self.label_types),
             class_names=sorted(self.class_names),
             pair_advice=self.pair_advice,
+            unused_label=self.unused_label,
         )
 
 

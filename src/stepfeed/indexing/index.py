@@ -235,6 +235,14 @@ def _give_notices(
             f"stepfeed: source {settings.source!r} has `chosen` and `rejected`, and is not read as "
             f"pairs: {advice}; or else name the field to train on"
         )
+    label = max(entry.unused_label for entry in entries)
+    is_used = columns_for([label], [*settings.columns, *settings.filter_fields])
+    if label and not (settings.is_field_given or is_used):
+        _log.warning(
+            f"stepfeed: source {settings.source!r} trains a language model on `text`, and leaves "
+            f"out `{label}`: for a classifier, set `field: {{text: text, label: {label}}}`; or else "
+            "set `field: text`"
+        )
     name_left_out((name for entry in entries for name in entry.left_out), settings)
     count_empty(sum(entry.empty for entry in entries), settings)
 

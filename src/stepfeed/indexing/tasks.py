@@ -18,7 +18,8 @@ from stepfeed.indexing.findings import Findings
 from stepfeed.indexing.writing import ShardWriter
 from stepfeed.readers.blocks import Block, Parsed, SetupFault, where
 from stepfeed.readers.features import python_records
-from stepfeed.readers.fields import MISSING, find_field, lacks
+from stepfeed.readers.fields import MISSING, find_field, has_fields, lacks
+from stepfeed.readers.mistakes import header_advice, is_whole_frame
 from stepfeed.storage.drafts import new_draft
 from stepfeed.storage.file import File
 from stepfeed.tokenization.columns import table_records
@@ -63,15 +64,24 @@ def run_task(task: Task, settings: ReadSettings) -> Entry:
 
 def shape_of(name: str, batch: Parsed, settings: ReadSettings) -> Shape:
     """Return a file's shape, from the first batch that has records."""
-    first = batch.records[:RECORDS_THAT_DECIDE]
+    first, schema = batch.records[:RECORDS_THAT_DECIDE], getattr(batch.records, "schema", None)
+    first = first if schema is None else python_records(first)
+    is_used = any(has_fields(first[0], names) for names in settings.wanted_fields)
+    is_tokenized = is_used or (settings.tokenizer and settings.field == "text")
+    if is_tokenized and is_whole_frame(first) and "." not in "".join(settings.named_fields):
+        raise DataError(
+            f"{name} holds a whole table as one record, as pandas' `to_json` writes by default: "
+            'save it with `to_json(path, orient="records", lines=True)`'
+        )
     try:
-        if isinstance(first, list):
-            return find_shape(first, settings)
-        return find_shape(python_records(first), settings, first.schema)
+        return find_shape(first, settings, schema)
     except BadRecordError as error:
         if batch.bad:  # the likelier cause
             raise bad_record(name, batch.unit, batch.bad, can_skip=False) from None
-        raise DataError(f"{where(name, batch.unit, batch.places[0])}: {error}") from None
+        message = str(error)
+        if not message.endswith("?"):  # a near match leaves little doubt
+            message += header_advice(first[0], batch.are_cells)
+        raise DataError(f"{where(name, batch.unit, batch.places[0])}: {message}") from None
 
 
 def bad_record(name: str, unit: str, bad: list[tuple[int, str]], can_skip: bool) -> DataError:

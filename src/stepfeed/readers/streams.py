@@ -13,7 +13,7 @@ import numpy as np
 
 from stepfeed.errors import DataError
 from stepfeed.readers import blocks
-from stepfeed.readers.blocks import Block, Parsed, too_large, where
+from stepfeed.readers.blocks import Block, Parsed, SetupFault, too_large, where
 from stepfeed.storage.compression import decompressed
 from stepfeed.storage.file import File
 
@@ -119,7 +119,10 @@ def not_utf8(error: UnicodeError) -> str:
     """Say what is wrong with bytes that would not decode, or decoded only to escapes."""
     found = error.object[error.start]  # type: ignore[attr-defined]
     byte = found if isinstance(found, int) else ord(found) & 0xFF
-    return f"the byte 0x{byte:02X} is not UTF-8 (if the file is in another encoding, convert it)"
+    return SetupFault(
+        f"the byte 0x{byte:02X} is not UTF-8: if the file is in another encoding, convert it to "
+        "UTF-8; if not, mend that byte"
+    )
 
 
 def _count_lines(text: bytes) -> int:

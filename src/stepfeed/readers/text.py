@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from stepfeed._settings import ReadSettings
 from stepfeed.errors import DataError
 from stepfeed.readers import blocks
-from stepfeed.readers.blocks import Block, Parsed, held_block, too_large
+from stepfeed.readers.blocks import Block, Parsed, SetupFault, held_block, too_large
 from stepfeed.readers.streams import TextStream, last_line_end, not_utf8, open_text
 from stepfeed.storage.file import File
 
@@ -85,5 +85,6 @@ def _decoded(documents: Iterable[tuple[int, bytes | bytearray]], unit: str = "li
             places.append(place)
         except UnicodeDecodeError as error:
             line = document.count(b"\n", 0, error.start) + 1
-            bad.append((place, not_utf8(error) if unit else f"in line {line}, {not_utf8(error)}"))
+            reason = not_utf8(error)
+            bad.append((place, reason if unit else SetupFault(f"in line {line}, {reason}")))
     return Parsed(records, places, unit, bad)

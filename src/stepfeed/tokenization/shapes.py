@@ -18,10 +18,10 @@ from stepfeed._settings import (
     is_format_string,
 )
 from stepfeed.collate.fields import SAMPLE, TokenFields, is_absent
-from stepfeed.collate.tokens import LABEL_FIELDS, length_of
+from stepfeed.collate.tokens import LABEL_FIELDS, LIKELY_CLASSES, length_of
 from stepfeed.errors import BadRecordError, SettingError
-from stepfeed.readers.fields import MISSING, find_field, has_fields, lacks
-from stepfeed.tokenization.classes import Labels
+from stepfeed.readers.fields import MISSING, columns_for, find_field, has_fields, lacks
+from stepfeed.tokenization.classes import Labels, read_label
 from stepfeed.tokenization.format_strings import filled_in
 from stepfeed.tokenization.texts import is_chat_in_text
 
@@ -47,6 +47,7 @@ class Shape:
     rivals: tuple[str, ...] = ()  # other usual fields that it won over
     labels: Labels = field(default_factory=Labels)  # of a class
     pair_advice: str = ""  # if the records are preference pairs, and `field` does not say so
+    unused_label: str = ""  # a field beside the text that may be its class
 
     @property
     def has_answers(self) -> bool:
@@ -69,7 +70,15 @@ def find_shape(records: Sequence[Any], settings: ReadSettings, schema: Any = Non
             with suppress(BadRecordError):  # it is reported when the record's turn comes
                 labels += values_of(record, shape.names[1:])
         return replace(shape, labels=Labels.of(labels, settings, own_classes(schema, settings)))
+    if shape.kind == "text" and settings.field == "text":
+        shape = replace(shape, unused_label=_label_in(mapping, settings))
     return replace(shape, pair_advice=pair_advice(mapping, settings))
+
+
+def _label_in(record: Any, settings: ReadSettings) -> str:
+    names = columns_for(["labels", *LIKELY_CLASSES], list(record))
+    unused = (name for name in names if not columns_for([name], list(settings.keep or ())))
+    return next((name for name in unused if read_label(record[name]) is not None), "")
 
 
 def own_classes(schema: Any, settings: ReadSettings) -> tuple[str, ...]:
@@ -154,10 +163,15 @@ def _best_shape(
     if not (shapes := possible_shapes(records, settings)):
         if settings.field == "text" and (settings.tokenizer is None or settings.sizes is not None):
             return Shape("record")
-        wanted = " and ".join(map(repr, settings.wanted_fields[0]))
+        named = settings.wanted_fields[0]
+        missing = [name for name in named if not has_fields(mapping, [name])] or list(named)
+        wanted = " or ".join(map(repr, missing))
         fix = pair_advice(mapping, settings) or "set `field` to the one to train on"
         if len(settings.named_fields) == 3 and has_fields(mapping, settings.named_fields[1:]):
             fix = "name the prompt's field or, if the answers begin with it, leave `prompt` out"
+        others = [str(name) for name in mapping if name not in named]
+        if settings.field != "text" and (near := get_close_matches(missing[0], others, 1, 0.8)):
+            fix = f"did you mean {near[0]!r} in `field`?"
         raise BadRecordError(f"{lacks(wanted, mapping)}: {fix}")
     kind, names = shapes[0].kind, shapes[0].names
     has_ids = kind == "translation" and _kind_of((), _values(records, names)) == "tokens"

@@ -9,6 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from stepfeed.errors import BadRecordError
+from stepfeed.readers.blocks import SetupFault
 from stepfeed.tokenization.chats.dialect import Dialect, Opening, common_start, words
 from stepfeed.tokenization.chats.messages import Chat
 from stepfeed.tokenization.chats.tracing import Span, Text, Trace
@@ -24,21 +25,20 @@ def check_losses(chat: Chat, trace: Trace) -> None:
         if kind == "empty":
             continue
         if kind == "call":
-            raise BadRecordError(
-                f"the chat template leaves out a tool call of message {number}, by the role "
-                f"{role!r} (set `chat_template` to one that renders tools)"
-            )
+            raise _left_out(f"a tool call of message {number}, by the role {role!r}", "tools")
         if kind == "reasoning" and role == "assistant":
             chat.dropped.add("unrendered_reasoning")
         elif number in shown:
             chat.dropped.add("unrendered_text")
         else:
-            raise BadRecordError(
-                f"the chat template leaves out message {number}, whose role is "
-                f"{role!r:.40} (set `chat_template` to one that renders it)"
-            )
+            raise _left_out(f"message {number}, whose role is {role!r:.40}", "it")
     if any(text.kind == "empty" and chat.trained[text.message] for text in trace.found):
         chat.dropped.add("empty_answers")
+
+
+def _left_out(what: str, needed: str) -> BadRecordError:
+    fix = f"set `chat_template` to one that renders {needed}"
+    return BadRecordError(SetupFault(f"the chat template leaves out {what}: {fix}"))
 
 
 def find_answers(chat: Chat, trace: Trace, dialect: Dialect) -> list[Answer]:
@@ -109,7 +109,9 @@ def _ended(after: str, chat: Chat, last: Text, following: str | None, dialect: D
             return len(after) - len(after.split(stop, quoted * is_call + 1)[-1])
     if is_call:
         raise BadRecordError(
-            f"the chat template hides where message {last.message} ends (mark the answers in it "
-            "with {% generation %} and {% endgeneration %})"
+            SetupFault(
+                f"the chat template hides where message {last.message} ends: mark the answers in "
+                "it with {% generation %} and {% endgeneration %}"
+            )
         )
     return 0
