@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from chats.chat_kit import SIMPLE, calling, opened, saved, turn
-from parts.parts_kit import CLASS, TRANSLATION, only_batch
+from parts.parts_kit import CLASS, TRANSLATION, only_batch, recipe_of
 
 import stepfeed as sf
 
@@ -64,3 +64,11 @@ def test_a_label_that_is_left_out_draws_a_notice(caplog):
         assert not caplog.text
         opened(data, "bytes")
         assert "set `field: {text: text, label: label}`" in caplog.text
+
+
+@pytest.mark.parametrize(("good", "is_warned"), [(1, True), (99, False)])
+def test_a_large_share_of_skipped_records_is_warned_of(good, is_warned, caplog):
+    records = [{"text": "a"}] * good + [{"text": None}]
+    run = sf.forecast(recipe_of(records, "text", bad_records="skip"))
+    assert any("skips 1 of" in warning for warning in run.warnings) == is_warned
+    assert ("skips 1 of 2 records as bad (50%)" in caplog.text) == is_warned

@@ -36,7 +36,7 @@ from stepfeed.sources.trained import Trained, count_trained, few_targets
 from stepfeed.sources.type_maps import check_type_maps
 from stepfeed.sources.views import VIEWS
 from stepfeed.stores.protocol import Column
-from stepfeed.tokenization.warnings import CAUSES
+from stepfeed.tokenization.warnings import of_losses
 
 _READ_AS_GIVEN = ("field", "sizes", "format", "split", "dtype", "eos", "document", "bad_records")
 # What each policy is called once it has been applied.
@@ -90,6 +90,8 @@ class OpenSource:
             self._check_pieces(self.pieces)
             if dataset.closing and self.losses(self.pieces)["truncated"]:
                 self.dataset = closed_when_cut(dataset)
+            for warning in of_losses(dataset.losses(), len(dataset)):
+                self._warn(warning)
             self._check_targets(self.pieces)
         elif spec.where is not None:
             check_growing(self._filter, spec.window.start)
@@ -238,9 +240,6 @@ class OpenSource:
 
     def _check_targets(self, pieces: Pieces) -> None:
         dataset = self.dataset
-        for cause, count in dataset.losses().items():
-            if cause in CAUSES:
-                self._warn(f"has {count:,} of {len(dataset):,} records that {CAUSES[cause]}")
         is_countable = dataset.fields and (dataset.count_targets or dataset.row_targets is not None)
         # Plain text has no labels to check, and a large corpus must start at once.
         if is_countable and pieces.survey and not self.splits_well(pieces.survey.longest_row):

@@ -1,5 +1,8 @@
 """What a record may lose without being bad. Each is counted, and named at every start."""
 
+from collections.abc import Iterator, Mapping
+
+_MANY_SKIPPED = 0.05
 UNDESIRABLE = "undesirable_answers"
 VERDICTS = ("label", "kto_tag")  # as TRL and LLaMA-Factory name KTO's
 CAUSES = {
@@ -40,3 +43,15 @@ CAUSES = {
         "it in a format string, such as '{instruction} {input}'"
     ),
 }
+
+
+def of_losses(losses: Mapping[str, int], rows: int) -> Iterator[str]:
+    """Yield what is to be said of a source with so many good rows, after its name."""
+    if (bad := losses.get("bad_records", 0)) > _MANY_SKIPPED * (bad + rows):
+        yield (
+            f"skips {bad:,} of {bad + rows:,} records as bad ({bad / (bad + rows):.0%}), so its "
+            "set-up may be at fault: set `bad_records` to error to see why"
+        )
+    for cause, count in losses.items():
+        if cause in CAUSES:
+            yield f"has {count:,} of {rows:,} records that {CAUSES[cause]}"
