@@ -48,7 +48,8 @@ def test_the_tools_of_openais_pairs_reach_the_prompt():
     record = {"input": {"messages": [ASK], "tools": [TOOL]}, "a": [REPLY], "b": "No"}
     field = {"prompt": "input.messages", "chosen": "a", "rejected": "b"}
     for data in containers([record])[:3]:
-        [pair] = opened(data, tokenizer := saved(FULL), field=field).dataset.first_samples(1)
+        [step] = sf.Feed(recipe_of(data, tokenizer := saved(FULL), field=field), collate=list)
+        [pair] = step.batches[0].data
         text = load_tokenizer(tokenizer).decode(pair["rejected"]["input_ids"])
         assert text == f"{json.dumps(TOOL)}<user>Hi<end><assistant>No<end>"
 

@@ -75,4 +75,5 @@ def test_only_the_assistant_is_trained_and_nothing_vanishes(template, chat):
     names = set(re.findall(r"[AX]\d+;", str(chat)))
     assert "X" not in trained
     assert all(name in trained for name in names if name[0] == "A" and name in seen)
-    assert bool(encoded.dropped) == any(name not in seen for name in names)
+    lost = set(encoded.dropped) - {"unknown_end_tokens"}  # which is about the tokenizer
+    assert bool(lost) == any(name not in seen for name in names)

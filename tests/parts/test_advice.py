@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from chats.chat_kit import SIMPLE, calling, opened, saved, turn
-from parts.parts_kit import CLASS, TRANSLATION, only_batch, recipe_of
+from parts.parts_kit import CLASS, TRANSLATION, recipe_of
 
 import stepfeed as sf
 
@@ -45,7 +45,7 @@ def test_a_table_with_no_header_is_told_to_get_one(name, keys):
     assert "add a first line that names the columns" in message
     assert ("`format: tsv`" in message) == bool(keys)
     Path(name).write_text(f"source\ttarget\n{rows}")
-    assert len(only_batch(name, TRANSLATION, **keys)[0].samples) == 2
+    assert len(opened(name, "bytes", field=TRANSLATION, **keys).dataset) == 2
 
 
 def test_only_the_missing_field_is_called_missing():

@@ -189,7 +189,7 @@ def test_a_prompt_that_field_leaves_out_is_used_once(prompt, start):
     pq.write_table(pa.Table.from_pylist([record]), "a.parquet")
     for data in ([record], "a.parquet"):
         _, batch = only_batch(data, {"chosen": "chosen", "rejected": "rejected"})
-        assert batch["input_ids"][0].tolist() == ended(f"{start or prompt}It is 4")
+        assert batch["input_ids"][0].tolist() == [*f"{start or prompt}It is 4".encode(), 256]
 
 
 def test_answers_that_share_a_letter_but_no_token_have_no_prompt():

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 from parts.parts_kit import CLASS, TRANSLATION, recipe_of, records_of
 from torch.nn import functional
 from training.part_jobs import TASKS, bert, class_loss, llama, t5
@@ -49,7 +50,7 @@ def test_the_advice_for_a_mean_gives_the_loss_of_one_batch():
         (bert(), CLASS, summed_classes),
         (llama(), ANSWERED, times_count),
     ]:
-        whole = model(**to_device(step_of(field).batches[0].data, "cpu")).loss.item()
+        whole = model(**to_device(step_of(field).batches[0].data, torch.device("cpu"))).loss.item()
         assert accumulate(model, step_of(field, sf.Layout(28)), loss_fn) == pytest.approx(
             whole, rel=1e-5
         )

@@ -240,8 +240,8 @@ def _give_notices(
     if label and not (settings.is_field_given or is_used):
         _log.warning(
             f"stepfeed: source {settings.source!r} trains a language model on `text`, and leaves "
-            f"out `{label}`: for a classifier, set `field: {{text: text, label: {label}}}`; or else "
-            "set `field: text`"
+            f"out `{label}`: for a classifier, set `field: {{text: text, label: {label}}}`; or "
+            "else set `field: text`"
         )
     name_left_out((name for entry in entries for name in entry.left_out), settings)
     count_empty(sum(entry.empty for entry in entries), settings)

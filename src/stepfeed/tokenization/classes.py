@@ -82,7 +82,7 @@ class Labels:
         if own and found.classes and found._numbers.keys().isdisjoint(own):
             raise SettingError(
                 f"source {found.source!r} names its classes {listed(own)}, and `classes` has none "
-                "of those: list them by these names, in the order that you want, or remove `classes`"
+                "of those: list them by these names, in any order, or remove `classes`"
             )
         return found
 

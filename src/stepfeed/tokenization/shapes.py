@@ -55,7 +55,7 @@ class Shape:
 
 
 def find_shape(records: Sequence[Any], settings: ReadSettings, schema: Any = None) -> Shape:
-    """Return the shape of the first records of a file, or of Python data. A table has a `schema`."""
+    """Return the shape of the first records of some data, which has a `schema` if it is a table."""
     mapping = next((record for record in records if isinstance(record, Mapping)), {})
     shape = _with_fields(_best_shape(records, mapping, settings), records, settings)
     for name in (*settings.columns, *(settings.keep or ())):

@@ -26,7 +26,7 @@ CAUSES = {
     "unknown_end_tokens": (
         "have turns that the chat template ends with a special token that the tokenizer lacks, so "
         "it is spelled in pieces, the mask spills over its edges, and the model will not stop "
-        "there: use a template of this model's family, or add the template's tokens to the tokenizer"
+        "there: use a template of this model's family, or add its tokens to the tokenizer"
     ),
     "empty_answers": "have an empty answer, which teaches only to stop: give it text or weight 0",
     "fractional_weights": "have a message whose weight is neither 0 nor 1: it counts as 1",

@@ -97,7 +97,7 @@ def autocasting(device: torch.device, dtype: torch.dtype | None) -> AbstractCont
 
 
 def _is_mean(node: Any, depth: int = 6) -> bool:
-    """Look at the last operations. A product ends the search, as it may be a mean times its count."""
+    """Look at the last operations. A product ends the search: it may be a mean times its count."""
     if node is None or not depth:
         return False
     operation = node.name().partition("Backward")[0]

@@ -63,7 +63,7 @@ class ChatRenderer:
         return Rendered(traced.text, spans)
 
     def _knows(self, stop: str) -> bool:
-        """Return whether each tag that ends a turn is one token, as under the model's own template."""
+        """Return whether each tag that ends a turn is one token of the tokenizer's."""
         if stop not in self._known:
             tokens = self._tokenizer.spellings(self._tokenizer.encode([stop])[0])
             self._known[stop] = {tag.encode() for tag in TAG.findall(stop)} <= set(tokens)

@@ -102,7 +102,7 @@ def column(record: Any, name: str) -> Any:
 
 
 def beside(record: Any, name: str) -> Any:
-    """Return a record with what lies beside a nested chat, as `input.tools` does in OpenAI's pairs."""
+    """Return a record with what lies beside a nested chat, such as OpenAI's `input.tools`."""
     if not isinstance(parent := find_field(record, name.rpartition(".")[0]), Mapping):
         return record
     found = {key: column(parent, key) for key in _BESIDE}
