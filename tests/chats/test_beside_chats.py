@@ -32,6 +32,8 @@ def test_the_bad_answers_of_kto_are_counted_until_the_recipe_sees_to_them():
         assert not opened(data, tokenizer, keep=["label"]).warnings
         [step] = sf.Feed(recipe_of(data, tokenizer, where="label == true"))
         assert [sample.row for sample in step.samples] == [0]
+        [step] = sf.Feed(recipe_of(data, tokenizer, keep=["label"]), sf.Layout(999))
+        assert step.batches[0].data["label"].tolist() == [True, False, False]
 
 
 def test_functions_are_tools():
