@@ -247,7 +247,8 @@ def test_a_missing_field_lists_those_that_exist(tmp_path, name):
 def test_a_bad_record_late_in_a_file_is_named_or_counted(tmp_path, line, reason):
     texts = numbered(200)
     path = write(tmp_path / "a.jsonl", jsonl(texts).encode() + b"\n" + line + b'\n{"text": "z"}')
-    with pytest.raises(DataError, match=f"a.jsonl, line 202: {reason}.*`bad_records`"):
+    fix = "convert it" if "UTF-8" in reason else "`bad_records`"
+    with pytest.raises(DataError, match=f"a.jsonl, line 202: {reason}.*{fix}"):
         indexed(path)
     store = indexed(path, bad_records="skip")
     assert texts_of(store) == [*texts, "z"]
