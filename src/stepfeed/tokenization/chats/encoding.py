@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from stepfeed.errors import BadRecordError, SettingError
 from stepfeed.tokenization.chats.answers import check_losses, find_answers
 from stepfeed.tokenization.chats.changes import Changes
-from stepfeed.tokenization.chats.dialect import dialect_of
-from stepfeed.tokenization.chats.messages import Chat, message_list, plain, read_chat
+from stepfeed.tokenization.chats.dialect import TAG, dialect_of
+from stepfeed.tokenization.chats.messages import Chat, beside, message_list, plain, read_chat
 from stepfeed.tokenization.chats.template import Template
 from stepfeed.tokenization.chats.tracing import Span, trace
-from stepfeed.tokenization.texts import checked_text, is_chat_in_json
+from stepfeed.tokenization.texts import checked_text, is_chat_in_text
 from stepfeed.tokenization.tokenizer import Tokenizer
 
 
@@ -23,10 +23,12 @@ class Rendered(NamedTuple):
 class ChatRenderer:
     """Renders one batch of chats, and counts what they lose on the way."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, field: str) -> None:
         self.dropped: Counter[str] = Counter()
         self.changes = Changes(tokenizer)
         self._tokenizer = tokenizer
+        self._known: dict[str, bool] = {}
+        self._nested = field if "." in field else None
 
     def render(self, values: list[Any], record: Any) -> Rendered:
         """`values` is a chat alone, or a prompt and its completion."""
@@ -36,7 +38,9 @@ class ChatRenderer:
                 "tokenizer of an instruction-tuned model, or set `chat_template` to a file"
             )
         try:
-            chat = read_chat(*_context_and_rest(values := plain(values)), record)
+            values = plain(values)
+            columns = beside(record, self._nested) if self._nested else record
+            chat = read_chat(*_context_and_rest(values), columns)
             source = self._source(chat)
             variables = {**self._tokenizer.template_tokens, **chat.arguments}
             dialect = dialect_of(source, variables, bool(chat.tools))
@@ -47,6 +51,8 @@ class ChatRenderer:
             if not (spans := [span for number, span in answers if chat.trained[number]]):
                 raise BadRecordError("the chat template leaves out all of its answers")
             checked_text(traced.text, ())
+            if not self._knows(dialect.ending(False, "user").stop):
+                chat.dropped.add("unknown_end_tokens")
         except RecursionError:
             raise BadRecordError("the chat is nested too deeply") from None
         except BadRecordError:
@@ -55,6 +61,13 @@ class ChatRenderer:
         self.changes.compare(values, record, chat, traced, answers)
         self.dropped.update(chat.dropped)
         return Rendered(traced.text, spans)
+
+    def _knows(self, stop: str) -> bool:
+        """Return whether each tag that ends a turn is one token of the tokenizer's."""
+        if stop not in self._known:
+            tokens = self._tokenizer.spellings(self._tokenizer.encode([stop])[0])
+            self._known[stop] = {tag.encode() for tag in TAG.findall(stop)} <= set(tokens)
+        return self._known[stop]
 
     def _source(self, chat: Chat) -> str:
         named = self._tokenizer.named_templates
@@ -72,7 +85,7 @@ def _context_and_rest(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         return [], message_list(values[0])
     prompt, completion = (
         [{"role": role, "content": value}]
-        if isinstance(value, str) and not is_chat_in_json(value)
+        if isinstance(value, str) and not is_chat_in_text(value)
         else message_list(value)
         for role, value in zip(("user", "assistant"), values, strict=True)
     )

@@ -1,6 +1,7 @@
 """The forms in which chats are kept -> OpenAI's form, whatever the template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,15 +11,20 @@ from pydantic_core import from_json
 
 from stepfeed.collate.fields import is_absent, shown
 from stepfeed.errors import BadRecordError
+from stepfeed.readers.blocks import SetupFault
 from stepfeed.readers.fields import MISSING, find_field
+from stepfeed.readers.literals import parse_literal
+from stepfeed.tokenization.chats.schemas import restore_types
 from stepfeed.tokenization.chats.template import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # one thing, by three names
 _WEIGHTS = ("weight", "loss_weight", "loss_mask", "loss", "train")
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_BESIDE = ("system", "tools", "functions", "chat_template_kwargs")
 _CALLERS = ("function_call", "tool_call")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_AS_PYTHON_PRINTS = re.compile(r"""[\s\[{(]*+('|array\(|list\()|\[[\[(]"|\["\{""")
 
 
 @dataclass
@@ -30,6 +36,7 @@ class Chat:
     tools: list[Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # for the template
     dropped: set[str] = field(default_factory=set)  # keys of `warnings.CAUSES`
+    is_restored: bool = False  # some value has got its type back
 
 
 def read_chat(context: Sequence[Any], rest: Sequence[Any], record: Any) -> Chat:
@@ -61,7 +68,7 @@ def read_chat(context: Sequence[Any], rest: Sequence[Any], record: Any) -> Chat:
 
 def message_list(value: Any) -> list[Any]:
     """Return the messages in a `plain` field, which may be JSON."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", "array(")):
         value = _parsed(value, "the chat")
     if isinstance(value, dict):
         return [value]
@@ -94,6 +101,14 @@ def column(record: Any, name: str) -> Any:
     return None if value is MISSING or (value := plain(value)) == "" else value
 
 
+def beside(record: Any, name: str) -> Any:
+    """Return a record with what lies beside a nested chat, such as OpenAI's `input.tools`."""
+    if not isinstance(parent := find_field(record, name.rpartition(".")[0]), Mapping):
+        return record
+    found = {key: column(parent, key) for key in _BESIDE}
+    return {**record, **{key: value for key, value in found.items() if value is not None}}
+
+
 def plain(value: Any) -> Any:
     """Undo what pandas does to a column of lists: arrays at every depth, and NaN for a gap."""
     if type(value) is str:
@@ -120,10 +135,26 @@ def _add_columns(chat: Chat, record: Any, is_padded: bool) -> None:
         raise BadRecordError(f"'chat_template_kwargs' must be an object, not {arguments!r:.60}")
     chat.arguments = {str(key): value for key, value in arguments.items() if value is not None}
     if tools := _json_column(record, "tools") or chat.arguments.pop("tools", None):
-        chat.tools = [
-            _parsed(tool, "a tool") if _is_object_in_json(tool) else _unpadded(tool, is_padded)
-            for tool in (tools if isinstance(tools, list) else [tools])
-        ]
+        chat.tools = _tools(tools, is_padded)
+    elif functions := _declared_functions(record):
+        chat.tools = [{"type": "function", "function": f} for f in _tools(functions, is_padded)]
+    chat.is_restored = restore_types(chat.tools or [], chat.messages)
+
+
+def _tools(given: Any, is_padded: bool) -> list[Any]:
+    return [
+        _parsed(tool, "a tool") if _is_object_in_json(tool) else _unpadded(tool, is_padded)
+        for tool in (given if isinstance(given, list) else [given])
+    ]
+
+
+def _declared_functions(record: Any) -> Any:
+    """Return OpenAI's older list of tools. A column of that name may also hold code, or names."""
+    functions = column(record, "functions")
+    if isinstance(functions, str) and re.match(r"""[\s\[]*+['"]?\{""", functions):
+        functions = _parsed(functions, "the field 'functions'")
+    first = functions[0] if isinstance(functions, list) and functions else functions
+    return functions if isinstance(first, dict) or _is_object_in_json(first) else None
 
 
 def _as_mapping(message: Any) -> Message:
@@ -258,7 +289,17 @@ def _parsed(text: str, subject: str) -> Any:
     try:
         return from_json(text)
     except (ValueError, TypeError) as error:
-        raise BadRecordError(f"{subject} is not valid JSON ({error})") from None
+        if not _AS_PYTHON_PRINTS.match(text):
+            raise BadRecordError(f"{subject} is not valid JSON ({error})") from None
+    try:
+        return parse_literal(text)
+    except ValueError as error:
+        raise BadRecordError(
+            SetupFault(
+                f"{subject} is written as Python prints it, and cannot be read back "
+                f"({error!s:.100}): save the data as JSONL or Parquet, not as CSV"
+            )
+        ) from None
 
 
 def _as_json(value: Any) -> str:
