@@ -68,4 +68,5 @@ def test_tokens_with_no_labels_are_warned_of_and_cut_documents_are_not():
     cut = {"max_length": 2, "oversize": "truncate"}
     [warning] = opened([{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}], None, cut).warnings
     assert "loses 100% of its targets" in warning
-    assert opened(["a" * 99], "bytes", {"max_length": 9, "oversize": "truncate"}).warnings == []
+    plain = opened(["a" * 99], "bytes", {"max_length": 9, "oversize": "truncate"})
+    assert plain.checks.warnings == []

@@ -182,7 +182,7 @@ def test_an_edited_tar_is_read_anew_and_refuses_an_old_state(tmp_path, field):
 
     state = feed(b"a cat").state_dict()
     feed(b"a cat").load_state_dict(state)
-    with pytest.raises(StateError, match="its files were edited"):
+    with pytest.raises(StateError, match="files were edited"):
         feed(b"a cow").load_state_dict(state)
     sample = next(iter(feed(b"a cow"))).batches[0].data[30]
     assert b"a cow" in (sample.get("txt") or bytes(sample["input_ids"][:-1].tolist()))

@@ -32,7 +32,7 @@ class ConcatLoader(Loader):
         parts.table[:, ROW:EPOCH] = np.column_stack([spans.rows, spans.starts, spans.stops])
         pieces, rows = super().load(parts, watch), spans.rows.tolist()
         documents = map_unskipped(self._contents.collatable, pieces, spans.rows, parts.sizes)
-        loaded = []
+        loaded: list[Any] = []
         for first, stop in pairwise([*np.flatnonzero(spans.offsets == 0).tolist(), len(rows)]):
             own = documents[first:stop]
             if skipped := [each for each in own if isinstance(each, Skipped)]:

@@ -157,7 +157,8 @@ class Skips:
 
     def _log(self, step: Step, place: int, reason: str) -> str:
         source, row = step.samples.table[place, :2].tolist()
-        words = self._order.sources[source].dataset.describe(row) + f": {reason}" * bool(reason)
+        sample: str = self._order.sources[source].dataset.describe(row)
+        words = f"{sample}: {reason}" if reason else sample
         logging.getLogger("stepfeed").warning(f"stepfeed: step {step.index:,} skips {words}")
         return words
 

@@ -51,11 +51,11 @@ def check_layout(order: Order, layout: Layout) -> None:
     if order.recipe.blend.per == "sample":
         refuse_mixing(order.sources)
     for source in order.sources:
-        source.check_packing(layout.packed)
+        source.checks.packing(layout.packed)
         if kind := source.contents.twofold:
             check_room(source, kind, layout)
         else:
-            source.check_fit(*_length_limit(layout))
+            source.checks.fit(*_length_limit(layout))
     # A run over held-out rows may lack the source that a limit is for.
     check_extras(order.sources, layout, is_whole_recipe=order.recipe.part == "train")
 
@@ -76,7 +76,7 @@ def lay_out(
         )
     if sizes.max() > layout.longest:  # only a growing store's rows can come unannounced
         source, row, start, stop, _ = step_range.samples.table[sizes.argmax()].tolist()
-        raise order.sources[source].too_long(row, stop - start, *_length_limit(layout))
+        raise order.sources[source].checks.too_long(row, stop - start, *_length_limit(layout))
     return plan_step(
         sizes, layout, dp_size, extra_sizes=extras.sizes or None, buckets=extras.buckets
     )

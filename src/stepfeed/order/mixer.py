@@ -146,7 +146,7 @@ class Mixer:
                 continue
             if pause == Pause.TOO_BIG:
                 _, row, start, stop, _ = queues.samples[queues.table[source, blend.HEAD]].tolist()
-                raise self._sources[source].too_long(
+                raise self._sources[source].checks.too_long(
                     row, stop - start, steps.setting.name, steps.size
                 )
             if pause == Pause.NEEDS_WINDOW:

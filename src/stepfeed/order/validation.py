@@ -39,7 +39,7 @@ def validate(order: Order, cursor: Cursor) -> None:
             log.warning(f"stepfeed: {warning}")
     for sampler in cursor.samplers:
         if not sampler.source.dataset.knows_targets:  # the others were checked when they opened
-            sampler.source.check_cuts()
+            sampler.source.checks.cuts()
         for warning in sampler.warnings(resumed=False):
             log.warning(f"stepfeed: source {sampler.source.name!r} {warning}")
 
@@ -74,7 +74,7 @@ def check_step_sizes(order: Order, cursor: Cursor) -> None:
             if len(sizes := _at(size.curve, steps)):
                 least = as_count(size.name, sizes.min(), int(steps[sizes.argmin()]))
         if size.counts_tokens:
-            source.check_fit(size.name, least)
+            source.checks.fit(size.name, least)
     drawn: dict[int, list[Sampler]] = {}
     for number, sampler in enumerate(cursor.samplers):
         if steering.may_be_drawn(number):

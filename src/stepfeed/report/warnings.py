@@ -27,7 +27,7 @@ def find_warnings(
     yield from late_schedules(replay.order, steps) if replay.is_complete else ()
     for source in replay.order.sources if steps else ():
         figures = sources[source.name]
-        yield from source.warnings
+        yield from source.checks.warnings
         for warning in _of_source(figures, source, steps):
             yield f"source {source.name!r} {warning}"
     if lr is not None and lr.floor_at is not None and lr.floor_at + 1 < _EARLY * steps:
@@ -69,7 +69,9 @@ def _of_source(source: SourceFigures, opened: OpenSource, steps: int) -> Iterato
     if dropped > _MUCH_DROPPED:
         # A forecast reads no sample, so without a store's own word it cannot vouch for a split.
         may_split = (
-            survey and opened.dataset.knows_targets and opened.splits_well(survey.longest_row)
+            survey
+            and opened.dataset.knows_targets
+            and opened.checks.splits_well(survey.longest_row)
         )
         other_fix = ", or set oversize to split" if may_split else ""
         yield f"loses {dropped:.0%} of its tokens to max_length: raise it{other_fix}"

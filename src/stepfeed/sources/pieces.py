@@ -19,6 +19,8 @@ from stepfeed.stores.protocol import Column, RowList
 _CHUNK = 2**17
 CACHED_FROM = 2**20  # rows; fewer take a few milliseconds to survey
 _PROBES = 1024
+# What each policy is called once it has been applied.
+APPLIED = {"split": "split", "truncate": "truncated", "skip": "skipped"}
 
 
 class Survey(NamedTuple):

@@ -75,7 +75,9 @@ class WindowDraw(Sampler):
         if max_length is not None and source.policy.limit is None:  # new rows have no survey
             longest = stops.argmax()
             if stops[longest] > max_length:
-                raise source.too_long(rows[longest], stops[longest], "max_length", max_length)
+                raise source.checks.too_long(
+                    rows[longest], stops[longest], "max_length", max_length
+                )
 
     def following(self, closed: Event | None) -> "WindowDraw":
         return self.slider.after(self, closed)
