@@ -199,6 +199,13 @@ class AwkwardError(Exception):
         super().__init__(f"{first} {second}")  # so it cannot be unpickled
 
 
+class Unloadable:
+    """Not an exception, since importing Dask makes those loadable."""
+
+    def __reduce__(self):
+        return int, ("no number",)
+
+
 def fail(samples):
     raise AwkwardError("very", "awkward")
 
@@ -208,7 +215,7 @@ def fail(samples):
     [
         (fail, "collating source 's', row 0, row 1 failed with AwkwardError: very awkward"),
         (lambda samples: threading.Lock(), "handing over the data of source 's', row 0, row 1"),
-        (lambda samples: AwkwardError(1, 2), "receiving the data of source 's', row 0, row 1"),
+        (lambda samples: Unloadable(), "receiving the data of source 's', row 0, row 1"),
         (lambda samples: os.kill(os.getpid(), signal.SIGRTMIN + 1), r"killed by signal \d+ while"),
         (
             lambda samples: os._exit(3),
