@@ -209,6 +209,14 @@ class Dataset:
     def stale_files(self, before: int) -> list[Path]:
         return list(self._ask("stale_files", [], before))
 
+    def needed_files(self, first: int) -> list[Path]:
+        """Return the files that a run may yet read, if it reads no episode before `first`."""
+        listed = self.file_list.files if self.file_list else ()
+        return list(self._ask("needed_files", [Path(file.url) for file in listed], first))
+
+    def remaining_episodes(self) -> list[bool]:
+        return list(self._ask("remaining_episodes", []))
+
     def _ask(self, name: str, default: Any, *arguments: Any) -> Any:
         return method(*arguments) if (method := _method(self.store, name)) else default
 
