@@ -13,7 +13,7 @@ from stepfeed.schedules._blocks import from_dict
 from stepfeed.schedules._schedule import as_schedule
 
 if TYPE_CHECKING:
-    from stepfeed.recipe.model import Recipe
+    from stepfeed.recipe.model import Recipe, Source
 
 AnyRecipe = TypeVar("AnyRecipe", bound="Recipe")
 
@@ -21,30 +21,41 @@ _OF_THE_RUN = ("steps", "tokens", "skip_steps", "lr")
 
 
 def held_out(recipe: AnyRecipe) -> AnyRecipe:
-    from stepfeed.sources.source import has_held_out
+    from stepfeed.sources.held_out_passes import passes_over
 
     changes: dict[str, Any] = {k: None for k in _OF_THE_RUN if k in recipe.model_fields_set}
     changes |= {key: _largest(size, recipe) for key, size in sizes_in(recipe).items()}
     changes |= {"part": "held_out", "blend": recipe.blend.replace(temperature=None)}
-    asking = {name for name, each in leaves(recipe).items() if setting(recipe, each, "holdout")}
+    asking = {
+        name: _drawn_once(each, recipe)
+        for name, each in leaves(recipe).items()
+        if setting(recipe, each, "holdout")
+    }
     if not asking:
         raise KeyedError(("holdout",), "is not set, so nothing is held out: set it, as to 0.001")
-    held = recipe.replace(sources=dict(_one_pass(recipe, recipe.sources, asking)), **changes)
-    if not (having := {name for name in asking if has_held_out(held, name)}):
+    held = recipe.replace(sources=dict(_leading_to(recipe.sources, asking)), **changes)
+    if not (having := passes_over(recipe, held, asking)):
         raise KeyedError(("holdout",), "is so small that nothing is held out: raise it")
-    return held.replace(sources=dict(_one_pass(recipe, held.sources, having)))
+    return held.replace(sources=dict(_leading_to(held.sources, having)))
 
 
-def _one_pass(
-    recipe: "Recipe", members: Mapping[str, Any], wanted: set[str], prefix: str = ""
+def _drawn_once(source: "Source", recipe: "Recipe") -> "Source":
+    """A followed folder keeps a window, since training numbered its rows by the journal."""
+    is_followed = source.episode and source.window and source.window.journal
+    own = {key: _largest(size, recipe) for key, size in sizes_in(source).items()}
+    window = source.window if is_followed else None
+    return source.replace(weight=None, epochs=None, window=window, **own)
+
+
+def _leading_to(
+    members: Mapping[str, Any], wanted: Mapping[str, "Source"], prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """Yield the members that lead to the `wanted` sources, each to be drawn once to its end."""
+    """Yield the members that lead to the `wanted` sources, with those in their places."""
     for name, member in members.items():
         if not hasattr(member, "sources"):
             if prefix + name in wanted:
-                own = {key: _largest(size, recipe) for key, size in sizes_in(member).items()}
-                yield name, member.replace(weight=None, epochs=None, window=None, **own)
-        elif inner := dict(_one_pass(recipe, member.sources, wanted, f"{prefix}{name}/")):
+                yield name, wanted[prefix + name]
+        elif inner := dict(_leading_to(member.sources, wanted, f"{prefix}{name}/")):
             yield name, member.replace(sources=inner, weight=None, temperature=None)
 
 

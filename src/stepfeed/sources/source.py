@@ -28,7 +28,6 @@ from stepfeed.sources.pieces import APPLIED, OversizePolicy, Pieces, surveyed
 from stepfeed.sources.surveys import (
     UNCUT,
     Left,
-    NothingHeldOutError,
     check_growing,
     left_after,
     pieces_of,
@@ -183,15 +182,6 @@ def open_sources(
     sources = [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
     check_type_maps(source.dataset for source in sources)
     return sources
-
-
-def has_held_out(recipe: Recipe, name: str) -> bool:
-    """Open one source of a recipe over held-out rows, and return whether it has any."""
-    try:
-        OpenSource(recipe, name, leaves(recipe)[name])
-    except NothingHeldOutError:
-        return False
-    return True
 
 
 def index(recipe: Recipe, *, executor: Executor | None = None) -> None:

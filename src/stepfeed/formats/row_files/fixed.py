@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,10 @@ class FileRows:
 
     def origin(self, row: int, /) -> str:
         return self._parts.origin(row)
+
+    def needed_files(self, first: int, /) -> list[Path]:
+        """All of them, since a state knows the data by all."""
+        return [Path(part.url) for part in self._parts.parts]
 
     def losses(self) -> dict[str, int]:
         return {"bad_records": self._bad} if self._bad else {}

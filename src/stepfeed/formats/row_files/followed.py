@@ -116,6 +116,24 @@ class FollowedFolder:
                             stale.append(Path(url))
             return sorted(stale)
 
+    def needed_files(self, first: int, /) -> list[Path]:
+        """Return the files that are not stale. The journal may not have them all yet."""
+        with _looking:
+            files = {Path(file.url) for file in self._watcher.list_files().values()}
+            return sorted(files.difference(self.stale_files(first)))
+
+    def remaining_episodes(self) -> list[bool]:
+        """Return whether each of the journal's episodes still has its file, by any name."""
+        with _looking:
+            parts, files = self._catch_up().parts.parts, self._watcher.list_files()
+            digests = set()
+            for name in self._known.keys() & files.keys():
+                for arrival in reversed(self._known[name]):
+                    digests.add(arrival.digest)
+                    if not arrival.first:  # it took the place of the earlier ones
+                        break
+            return [part.digest in digests for part in parts]
+
     def _sizes(self, rows: Ints) -> Ints:
         if not self._snapshot.has_tokens:
             return np.ones(len(rows), np.int64)
