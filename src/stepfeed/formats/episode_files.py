@@ -7,9 +7,12 @@ from functools import partial
 import numpy as np
 
 from stepfeed._digest import digest
+from stepfeed._settings import ReadSettings
 from stepfeed._types import Ints
 from stepfeed.formats.fingerprints import column_digest
+from stepfeed.formats.paths import as_paths
 from stepfeed.indexing.shards import FILE_NUMBER
+from stepfeed.storage.listing import WILDCARD, is_folder
 from stepfeed.stores.dataset import Dataset
 
 
@@ -46,6 +49,15 @@ def with_file_episodes(dataset: Dataset, file_count: int) -> Dataset:
     bounds = np.unique(low)
     fingerprint = digest(dataset.fingerprint, "episodes", column_digest(bounds, len(bounds)))
     return replace(dataset, episodes=FileEpisodes(bounds), identify=partial(_given, fingerprint))
+
+
+def missing_to_follow(data: object, settings: ReadSettings) -> str | None:
+    """Return the key that a window lacks to follow its folder or glob, if it has the other."""
+    if (settings.episode is None) == (settings.journal is None):
+        return None
+    if not any(is_folder(path) or WILDCARD.search(path) for path in as_paths(data) or ()):
+        return None
+    return "the window a `journal`" if settings.episode else "the source `episode: file`"
 
 
 def _given(fingerprint: str, sizes: object) -> str:

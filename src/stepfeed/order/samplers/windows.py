@@ -16,6 +16,7 @@ from stepfeed._random import derive_key
 from stepfeed._samples import EPOCH, ROW, START, STOP, Samples
 from stepfeed._types import Ints
 from stepfeed.errors import DataError, SettingError, WaitTimeoutError, suggest
+from stepfeed.formats.episode_files import missing_to_follow
 from stepfeed.order.describe import describe
 from stepfeed.order.samplers.base import NotReadyError, Sampler
 from stepfeed.order.samplers.journal import Journal
@@ -54,6 +55,13 @@ class WindowDraw(Sampler):
     @classmethod
     def start(cls, source: OpenSource) -> Self:
         assert source.spec.window is not None
+        if not source.dataset.grows and (
+            key := missing_to_follow(source.spec.data, source.settings)
+        ):
+            log.warning(
+                f"stepfeed: source {source.name!r} lists its files once, and never sees later "
+                f"ones: to follow a folder of TFRecord or .npz files, give {key}"
+            )
         return cls(source, Slider(source, source.spec.window))
 
     @cached_property
