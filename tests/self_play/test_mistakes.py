@@ -48,3 +48,58 @@ def test_the_key_that_is_missing_to_follow_is_named(tmp_path, caplog, settings, 
     play(tmp_path, 0)
     assert take(feed_of(**settings))
     assert re.findall(r"never sees later.*`(.*)`", caplog.text) == keys
+
+
+def delete_stale(step):
+    stale = {path for window in step.windows.values() for path in window.stale_files()}
+    for path in stale:
+        path.unlink()
+    return sorted(99 - int(path.stem) for path in stale)
+
+
+def test_a_file_is_stale_once_every_window_has_left_it(tmp_path):
+    sources = {
+        name: source_of(episodes=episodes, min_episodes=1, samples=3)
+        for name, episodes in {"new": 1, "old": 3}.items()
+    }
+    feed = sf.Feed(sf.Recipe(sources=sources, samples_per_step=6, cache="cache"))
+    for game in range(6):
+        play(tmp_path, game)
+        assert delete_stale(next(iter(feed))) == [game - 3] * (game >= 3)
+
+
+def test_the_files_of_a_source_without_a_window_are_never_stale(tmp_path):
+    play(tmp_path, 0, 1, 2, 3)
+    sources = {"new": source_of(), "first": sf.Source("games/99.npz", epochs=9)}
+    feed = sf.Feed(sf.Recipe(sources=sources, samples_per_step=6, cache="cache"))
+    assert delete_stale([*islice(feed, 4)][-1]) == [1, 2]
+
+
+@pytest.mark.parametrize(("unit", "size"), [("episodes", 1), ("samples", 3)])
+@pytest.mark.parametrize("kind", ["block", "function"])
+def test_files_that_a_schedule_will_reach_back_to_are_not_stale(tmp_path, unit, size, kind):
+    episodes = {
+        "block": {"type": "piecewise", "points": {0: size, 6 * size: 4 * size}},
+        "function": lambda count: size if count < 6 * size else 4 * size,
+    }[kind]
+    feed, deleted = feed_of(unit=unit, episodes=episodes, min_episodes=size), []
+    for game in range(9):
+        play(tmp_path, game)
+        deleted += delete_stale(next(iter(feed)))
+        assert game != 4 or deleted in ([0], [0, 1])
+    assert deleted == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_run_goes_on_with_the_rows_that_the_error_for_a_lost_file_gives(tmp_path, lost):
+    window = {"episodes": 9, "min_episodes": 2, "stride": 1}
+    play(tmp_path, 0, 1)
+    [step] = islice(feed_of(**window), 1)
+    (tmp_path / "games" / f"{99 - lost}.npz").unlink()
+    play(tmp_path, 2)
+    (feed := feed_of(**window)).load_state_dict(step.state)
+    with pytest.raises(sf.StepfeedError, match="was deleted") as error:
+        take(feed)
+    first, last = map(int, re.search(r"rows (\d+) to (\d+)", str(error.value)).groups())
+    (feed := feed_of(exclude=[*range(first, last + 1)], **window)).load_state_dict(step.state)
+    assert take(feed) == whole(1 - lost, 2)

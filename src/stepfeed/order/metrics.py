@@ -18,7 +18,7 @@ def windows_of(step: StepRange) -> dict[str, WindowView]:
     return {
         sampler.source.name: window
         for sampler, position in newest
-        if (window := open_window(sampler, position))
+        if (window := open_window(sampler, position, step.after.samplers))
     }
 
 

@@ -47,6 +47,8 @@ class FollowedFolder:
     def __init__(self, patterns: Sequence[str], settings: ReadSettings) -> None:
         assert settings.journal is not None
         self._journal = settings.journal
+        # If so, even an excluded row is read.
+        self._plans_by_rows = bool(settings.filter_fields or settings.columns or settings.keep_text)
         self._copies = Copies(settings.cache)
         self._watcher = Watcher(patterns, self._copies, replace(settings, executor=None))
         self._arrivals = Arrivals(settings.journal, settings.source)
@@ -83,7 +85,8 @@ class FollowedFolder:
         return self._holding(rows).episodes.episodes_of(rows)
 
     def read(self, rows: Ints, /) -> Sequence[Any]:
-        return self._holding(rows).read(rows, self._moved_to)
+        may_exclude = not (self._plans_by_rows or self._snapshot.has_tokens)
+        return self._holding(rows).read(rows, self._moved_to, may_exclude)
 
     @property
     def sizes(self) -> Column:

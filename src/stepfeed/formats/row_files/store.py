@@ -34,14 +34,19 @@ class Parts:
     def __len__(self) -> int:
         return int(self.episodes.bounds[-1])
 
-    def read(self, rows: Ints, moved_to: Callable[[Part], Sequence[str]]) -> list[Any]:
-        """`moved_to` says where else a part's file may be now."""
+    def read(
+        self, rows: Ints, moved_to: Callable[[Part], Sequence[str]], may_exclude: bool = False
+    ) -> list[Any]:
+        """`moved_to` says where else a part's file may be now.
+
+        `may_exclude` is whether a run can go on without a lost file, once its rows are excluded.
+        """
         samples: list[Any] = [None] * len(rows)
         for part, positions, places in self._group(rows):
             try:
                 found = self.copies.read(part.digest, places)
             except (OSError, ValueError):  # another machine made the copy, or the cache was cleared
-                found = self._from_file(part, places, moved_to)
+                found = self._from_file(part, places, moved_to, may_exclude)
             for position, sample in zip(positions, found, strict=True):
                 samples[position] = sample
         return samples
@@ -63,7 +68,11 @@ class Parts:
             yield part, positions[start:stop], [part.first + at for at in places[start:stop]]
 
     def _from_file(
-        self, part: Part, places: list[int], moved_to: Callable[[Part], Sequence[str]]
+        self,
+        part: Part,
+        places: list[int],
+        moved_to: Callable[[Part], Sequence[str]],
+        may_exclude: bool,
     ) -> list[Any]:
         for url in filter(is_file, [part.url, *moved_to(part)]):
             if self.copies.remake(File.at(url)._replace(size=part.size), part.digest, part.stop):
@@ -73,8 +82,16 @@ class Parts:
                     raise DataError(
                         f"{printable_name(url)} has a record unlike its first ({error}): mend it"
                     ) from error
+        number = self.parts.index(part)
+        rows = self.episodes.episode_rows(number, number + 1)
+        advice = (
+            f"add rows {rows[0]} to {rows[-1]} to the source's `exclude`, and resume. A new "
+            "run needs a new journal"
+            if may_exclude
+            else "start the source again, with a new journal if it has one, and "
+            "load_state_dict(state, reset=[SOURCE])"
+        )
         raise StoreError(
             f"{printable_name(part.url)} was {'replaced' if is_file(part.url) else 'deleted'} "
-            "while the run still needs it: restore it. If it is lost, start the source again, with "
-            "a new journal if it has one, and load_state_dict(state, reset=[SOURCE])"
+            f"while the run still needs it: restore it. If it is lost, {advice}"
         )

@@ -4,12 +4,14 @@ import logging
 import math
 import time
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from stepfeed._digest import digest
 from stepfeed._random import derive_key
@@ -23,12 +25,14 @@ from stepfeed.order.samplers.journal import Journal
 from stepfeed.order.steering import count_at, curve
 from stepfeed.recipe.model import Window
 from stepfeed.sampling.shuffle import shuffled
+from stepfeed.schedules._schedule import Schedule
 from stepfeed.sources.pieces import Pieces
 from stepfeed.sources.source import OpenSource
 
 _SETTINGS = ("episodes", "stride", "samples", "start", "min_episodes", "count", "latest")
 _LONGEST_POLL = 0.25  # seconds
 _NOTICE_EVERY = 30.0
+_AHEAD = np.floor(2 ** np.arange(0, 36, 1 / 8)) - 1  # where a schedule's future is looked at
 
 log = logging.getLogger("stepfeed")
 
@@ -145,10 +149,11 @@ class WindowView:
     stop: int
     left: int = field(compare=False)  # the samples that it has yet to give
     _draw: WindowDraw = field(repr=False, compare=False)
+    _samplers: Sequence[Sampler] = field(repr=False, compare=False)  # of all the run's sources
 
     @classmethod
-    def of(cls, draw: WindowDraw, position: int) -> "WindowView":
-        return cls(draw.index, draw.begin, draw.end, draw.stop - position, draw)
+    def of(cls, draw: WindowDraw, position: int, samplers: Sequence[Sampler] = ()) -> "WindowView":
+        return cls(draw.index, draw.begin, draw.end, draw.stop - position, draw, samplers)
 
     @property
     def held(self) -> int:
@@ -167,24 +172,38 @@ class WindowView:
         return Samples([draw.source.name], draw.table(0, draw.first, draw.stop - draw.first))
 
     def stale_files(self) -> list[Path]:
-        """Return the files of a followed folder that lie wholly behind it, and may be deleted."""
-        return self._draw.source.dataset.stale_files(self.start)
+        """Return the files of a followed folder that the run has done with, and may be deleted."""
+        source = self._draw.source
+        stale = source.dataset.stale_files(_first_needed(self._draw))
+        others = (each for each in self._samplers if stale and each.source is not source)
+        needed = {
+            path.resolve()
+            for each in others
+            for path in each.source.dataset.needed_files(_first_needed(each))
+        }
+        return [path for path in stale if not needed or path.resolve() not in needed]
 
 
-def open_window(sampler: Sampler, position: int) -> WindowView | None:
+def _first_needed(sampler: Sampler) -> int:
+    return sampler.slider.first_needed(sampler) if isinstance(sampler, WindowDraw) else 0
+
+
+def open_window(
+    sampler: Sampler, position: int, samplers: Sequence[Sampler] = ()
+) -> WindowView | None:
     """Return the window that a sampler is drawing from, if it has one."""
     if isinstance(sampler, WindowDraw) and sampler.index >= 0:
-        return WindowView.of(sampler, position)
+        return WindowView.of(sampler, position, samplers)
     return None
 
 
-def find_window(samplers: Iterable[Sampler], name: str, index: int) -> WindowView:
+def find_window(samplers: Sequence[Sampler], name: str, index: int) -> WindowView:
     """Return window number `index` of the source that is called `name`."""
     sliders = {each.source.name: each.slider for each in samplers if isinstance(each, WindowDraw)}
     if name not in sliders:
         advice = suggest(name, sliders) if sliders else "give a source a `window`"
         raise SettingError(f"no source with a window is named {name!r}: {advice}")
-    return sliders[name].view(index)
+    return replace(sliders[name].view(index), _samplers=samplers)
 
 
 class _Goal(NamedTuple):
@@ -258,6 +277,22 @@ class Slider:
             raise SettingError(f"source {name!r} has no window {index}: ask for one that it has")
         return WindowView.of(self._draw(before, end), 0)
 
+    def first_needed(self, draw: WindowDraw) -> int:
+        """Return an episode before which neither a window nor any later one begins."""
+        if draw.index < 0:
+            return self.window.start
+        if isinstance(self._reach, Schedule):
+            total = self._total(draw, draw.end)
+            soonest = total + self._stride
+            turns = [turn + by for turn in self._reach.turns or () for by in (-1, 0, 1)]
+            ends = np.union1d(soonest + _AHEAD, [turn for turn in turns if turn > soonest])
+            reach = self._reach.curve(ends)
+            # Between two of these ends, the schedule is taken only to rise or to fall.
+            back = (np.maximum(reach[:-1], reach[1:]) - (ends[:-1] - total)).max()
+        else:
+            back = self._reach - self._stride
+        return min(draw.begin, self._begin(draw.begin, draw.end, int(min(2**62, back + 1e-9))))
+
     def _goal_after(self, draw: WindowDraw) -> _Goal:
         if not self.counts_samples:
             least = 0 if draw.index < 0 else draw.end + self._stride
@@ -270,12 +305,15 @@ class Slider:
             return len(self._source.dataset.episode_rows(first, stop))
         return max(stop - first, 0)
 
+    def _total(self, before: WindowDraw, end: int) -> int:
+        """Return what the episodes from `start` to `end` come to: a schedule's input."""
+        if self.counts_samples and before.counted[:1] == [self.window.start]:
+            return before.counted[1] + self._span(before.end, end)
+        return self._span(self.window.start, end)
+
     def _draw(self, before: WindowDraw, end: int) -> WindowDraw:
         window, index, first = self.window, before.index + 1, before.stop
-        if self.counts_samples and before.counted[:1] == [window.start]:
-            total = before.counted[1] + self._span(before.end, end)
-        else:
-            total = self._span(window.start, end)
+        total = self._total(before, end)
         reach = count_at(f"source {self._source.name!r}: episodes", self._reach, total)
         begin = self._begin(before.begin, end, reach)
         pieces = self._source.window_pieces(begin, end)
