@@ -41,6 +41,8 @@ def recall(source: OpenSource, mark: str) -> Listing | None:
 
 def what_changed(source: OpenSource, mark: str, are_bytes_same: bool) -> str:
     """Say how a source's data differs from a state's."""
+    if source.settings.episode and (journal := source.settings.journal):
+        return f"the state was saved with another journal than {journal}, or with other sizes"
     vague = "it has other data, or another field, sizes or tokenizer"
     vague = vague if are_bytes_same else "its files were edited"
     if (files := source.dataset.file_list) is None:
