@@ -1,6 +1,5 @@
 """What is said when a followed folder is set up or tended in the wrong way."""
 
-import json
 import re
 import shutil
 from itertools import islice
@@ -103,3 +102,38 @@ def test_a_run_goes_on_with_the_rows_that_the_error_for_a_lost_file_gives(tmp_pa
     first, last = map(int, re.search(r"rows (\d+) to (\d+)", str(error.value)).groups())
     (feed := feed_of(exclude=[*range(first, last + 1)], **window)).load_state_dict(step.state)
     assert take(feed) == whole(1 - lost, 2)
+
+
+def test_an_indexed_backlog_keeps_its_order_when_it_is_copied_without_its_times(tmp_path):
+    play(tmp_path, 0, 1, 2)
+    sf.index(sf.Recipe(sources={"games": source_of()}, tokens_per_step=99, cache="first"))
+    shutil.copytree("games", "moved", copy_function=shutil.copy)
+    feed = feed_of(data="moved")
+    assert [take(feed) for _ in range(3)] == [whole(0), whole(1), whole(2)]
+    with pytest.raises(TimeoutError):
+        take(feed)
+
+
+def test_a_glob_that_misses_the_games_is_named(tmp_path, caplog):
+    feed = feed_of(data="games/*/*.npz")
+    for games in [], [0], [1]:
+        play(tmp_path, *games)
+        with pytest.raises(TimeoutError, match="check that `data` names where"):
+            take(feed)
+        assert len(re.findall(r"matches \S*/\*/\*.npz, but.*99.npz", caplog.text)) == len(games)
+
+
+def test_a_state_of_another_journal_is_refused_by_that_name(tmp_path):
+    play(tmp_path, 0)
+    [step] = islice(feed_of(), 1)
+    with pytest.raises(sf.StepfeedError, match=r"another journal than \S*second"):
+        feed_of(journal="second").load_state_dict(step.state)
+
+
+def test_an_array_that_only_some_files_have_is_named_once(tmp_path, caplog):
+    save(tmp_path / "games" / "a.npz", katago_file(x=[1, 2]))
+    save(tmp_path / "games" / "b.npz", katago_file(x=[3, 4], komi=[7, 7]))
+    for _ in range(2):
+        [step] = islice(feed_of(None, episodes=2), 1)
+        assert sorted(sample["x"] for sample in step.batches[0].data) == [1, 2, 3, 4]
+    assert caplog.text.count("have the field 'komi'") == 1

@@ -1,7 +1,9 @@
 """Samples that are not tokens -> arrays where their shapes agree, and lists where not."""
 
+import logging
 import sys
 from collections.abc import Mapping, Sequence
+from functools import cache
 from numbers import Number
 from typing import Any
 
@@ -20,8 +22,21 @@ def stack_samples(samples: Sequence[Any]) -> Any:
     first = samples[0]
     parts = first if isinstance(first, tuple) else [first]
     if isinstance(first, Mapping) or any(getattr(part, "ndim", 0) for part in parts):
-        return stack_field(samples)
+        stacked = stack_field(samples)
+        if isinstance(stacked, list) and all(isinstance(each, Mapping) for each in samples):
+            odd = (name for each in samples for name in each.keys() ^ first.keys())
+            _warn_of_field(min(map(repr, odd)))
+        return stacked
     return list(samples)
+
+
+@cache  # once for each field
+def _warn_of_field(name: str) -> None:
+    logging.getLogger("stepfeed").warning(
+        f"stepfeed: only some samples of a micro-batch have the field {name}, so its `data` is a "
+        "list of samples, and not a dict: give all the same fields, as with a `transform`, or "
+        "give the feed a `collate`"
+    )
 
 
 def stack_field(values: Sequence[Any]) -> Any:

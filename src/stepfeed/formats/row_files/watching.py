@@ -12,7 +12,7 @@ from stepfeed._settings import ReadSettings
 from stepfeed.errors import DataError, StoreError
 from stepfeed.formats.row_files.arrivals import Arrival
 from stepfeed.formats.row_files.copies import READERS, Copied, Copies, format_of
-from stepfeed.formats.row_files.naming import holds_rows, is_temporary
+from stepfeed.formats.row_files.naming import episodes_in, holds_rows, is_temporary
 from stepfeed.indexing.digests import full_digest
 from stepfeed.storage.compression import CutShortError
 from stepfeed.storage.file import File, printable_name
@@ -36,6 +36,7 @@ class Watcher:
             os.path.commonpath([folder for folder, _ in self._globs]).rstrip(os.sep) + os.sep
         )
         self.abandoned: set[str] = set()
+        self._may_miss = True  # until the globs match a file, or are reported
         # Each of these goes by a file's size and time, so it lapses when the file is written to.
         self._first_seen: dict[File, float] = {}
         self._unfinished: set[File] = set()
@@ -49,6 +50,7 @@ class Watcher:
                 if not is_temporary(url):
                     with suppress(StoreError):  # it was deleted or renamed just now
                         files[url.removeprefix(self.root)] = File.at(url)
+        self._may_miss = self._may_miss and not files and not self._report_missed()
         return files
 
     def find_arrivals(self, files: Mapping[str, File], known: Known) -> list[Arrival]:
@@ -148,6 +150,20 @@ class Watcher:
                 "left out until it is whole. If its writer is dead, delete it"
             )
         self.abandoned = old
+
+    def _report_missed(self) -> bool:
+        """Warn of a game that the globs leave out. It may be meant, as for held-out games."""
+        for folder, pattern in self._globs:
+            with suppress(StoreError):  # a file was deleted or renamed just now
+                others = episodes_in(folder, self._settings)
+                if others and not glob(pattern, folder, os.path.normpath(self._settings.cache))[0]:
+                    _log.warning(
+                        f"stepfeed: {self._source}: no file matches "
+                        f"{printable_name(Path(folder, pattern))}, but there is {others[0]}: if "
+                        "that is one of its games, mend `data`"
+                    )
+                    return True
+        return False
 
     def _refuse_other_formats(self) -> None:
         if others := [file for file in self._foreign if file.suffix in _OTHER_DATA]:

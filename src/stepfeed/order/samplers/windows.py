@@ -368,9 +368,10 @@ class Slider:
             need = f"window {index} of source {source.name!r} needs {self._describe(goal)}"
             now = time.monotonic()
             if timeout is not None and now - began >= timeout:
+                where = "" if count else "`data` names where the episodes are written and that "
                 raise WaitTimeoutError(
-                    f"{need}, and there are {found:,} after waiting {timeout:g} s: check that the "
-                    "writers are running, raise `timeout`, or finish the store"
+                    f"{need}, and there are {found:,} after waiting {timeout:g} s: check that "
+                    f"{where}the writers are running, raise `timeout`, or finish the store"
                 )
             if now - self._noticed_at >= _NOTICE_EVERY:
                 self._noticed_at = now
