@@ -21,10 +21,10 @@ def play(folder, *games):
         save(folder / "games" / f"{99 - game}.npz", content(game, 3, ".npz"), age=99 - game)
 
 
-def source_of(data="games", episode="file", exclude=None, **window):
+def source_of(data="games", episode="file", exclude=(), **window):
     window = {"episodes": 1, "timeout": 0, "journal": "journal"} | window
     window = sf.Window(**{key: value for key, value in window.items() if value is not None})
-    return sf.Source(data, window=window).replace(episode=episode, exclude=exclude)
+    return sf.Source(data, window=window, episode=episode, exclude=exclude)
 
 
 def feed_of(collate=moves_of, **settings):

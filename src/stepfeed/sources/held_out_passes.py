@@ -8,6 +8,7 @@ import numpy as np
 from stepfeed.errors import KeyedError
 from stepfeed.recipe.model import Recipe, Source, Window
 from stepfeed.recipe.tree import leaves
+from stepfeed.sources.pieces import rows_at
 from stepfeed.sources.source import OpenSource
 from stepfeed.sources.surveys import NothingHeldOutError
 
@@ -45,12 +46,14 @@ def _one_pass(recipe: Recipe, name: str) -> Source | None:
         )
     start, stop = int(remain.argmax()), len(remain)
     lost = (folder.episode_rows(at, at + 1) for at in range(start, stop) if not remain[at])
-    exclude = sorted({*source.spec.exclude, *(row for rows in lost for row in rows)})
+    exclude = set(source.spec.exclude).union(
+        *(rows_at(r, np.arange(len(r))).tolist() for r in lost)
+    )
     if not len(source.window_pieces(start, stop)):
         return None
     journal = source.settings.journal
     window = Window(start=start, episodes=stop - start, count=1, journal=journal)
-    return source.spec.replace(window=window, exclude=exclude or None)
+    return source.spec.replace(window=window, exclude=sorted(exclude) or None)
 
 
 def _refuse_shared_files(recipe: Recipe, names: Collection[str]) -> None:
