@@ -47,6 +47,8 @@ class FollowedFolder:
     def __init__(self, patterns: Sequence[str], settings: ReadSettings) -> None:
         assert settings.journal is not None
         self._journal = settings.journal
+        # If so, even an excluded row is read.
+        self._plans_by_rows = bool(settings.filter_fields or settings.columns or settings.keep_text)
         self._copies = Copies(settings.cache)
         self._watcher = Watcher(patterns, self._copies, replace(settings, executor=None))
         self._arrivals = Arrivals(settings.journal, settings.source)
@@ -83,7 +85,8 @@ class FollowedFolder:
         return self._holding(rows).episodes.episodes_of(rows)
 
     def read(self, rows: Ints, /) -> Sequence[Any]:
-        return self._holding(rows).read(rows, self._moved_to)
+        may_exclude = not (self._plans_by_rows or self._snapshot.has_tokens)
+        return self._holding(rows).read(rows, self._moved_to, may_exclude)
 
     @property
     def sizes(self) -> Column:
@@ -115,6 +118,24 @@ class FollowedFolder:
                         if arrivals[-1].is_of(File.at(url)):
                             stale.append(Path(url))
             return sorted(stale)
+
+    def needed_files(self, first: int, /) -> list[Path]:
+        """Return the files that are not stale. The journal may not have them all yet."""
+        with _looking:
+            files = {Path(file.url) for file in self._watcher.list_files().values()}
+            return sorted(files.difference(self.stale_files(first)))
+
+    def remaining_episodes(self) -> list[bool]:
+        """Return whether each of the journal's episodes still has its file, by any name."""
+        with _looking:
+            parts, files = self._catch_up().parts.parts, self._watcher.list_files()
+            digests = set()
+            for name in self._known.keys() & files.keys():
+                for arrival in reversed(self._known[name]):
+                    digests.add(arrival.digest)
+                    if not arrival.first:  # it took the place of the earlier ones
+                        break
+            return [part.digest in digests for part in parts]
 
     def _sizes(self, rows: Ints) -> Ints:
         if not self._snapshot.has_tokens:
