@@ -254,6 +254,8 @@ class Oracle:
             if len(step) > before or per_step:
                 self.draws += 1
                 measure = sum(measure_of(self.recipe, sample) for sample in step[before:])
+                if self.recipe.blend.by_steps:
+                    measure = int(bool(step))
                 for group, member in pairwise(way):
                     group.charge(member, measure)
             if not goes_on or (per_step and step):
@@ -309,6 +311,8 @@ class Oracle:
 
     def turn_of(self, leaf):
         """Return the measure of a source's next sample, or step as far as a window's edge."""
+        if self.recipe.blend.by_steps:
+            return 1
         turn, tokens = leaf.peek(), self.now(leaf.sized.tokens_per_step)
         if self.recipe.blend.per == "step" and turn != [BLIND]:
             most = self.now(leaf.sized.samples_per_step) or math.inf

@@ -81,6 +81,7 @@ BLENDS = st.builds(
     rule=st.sampled_from(["exact", "exact", "sampled"]),
     per=st.sampled_from(["sample", "sample", "step"]),
 )
+RULES = st.sampled_from(["exact", "sampled"])
 LENGTHS = st.one_of(
     st.just({}),
     st.fixed_dictionaries({"steps": st.integers(1, 25)}),
@@ -104,8 +105,8 @@ def with_own_sizes(draw, member):
 
 
 @st.composite
-def recipes(draw):
-    sources = draw(st.dictionaries(st.sampled_from("abc"), MEMBERS, min_size=1))
+def recipes(draw, members=MEMBERS, blends=BLENDS):
+    sources = draw(st.dictionaries(st.sampled_from("abc"), members, min_size=1))
     if length := draw(LENGTHS):
         sources["endless"] = sf.Source(Sized(draw(SIZES)), weight=draw(NUMBERS))
     oversize = draw(st.sampled_from(["error", "split", "truncate", "skip"]))
@@ -117,7 +118,7 @@ def recipes(draw):
         shuffle=draw(st.booleans()),
         oversize=oversize,
         max_length=None if oversize == "error" else draw(st.integers(6, 12)),
-        blend=draw(BLENDS),
+        blend=draw(blends),
         **draw(step_sizes()) | length,
     )
     for source in leaves(recipe).values():  # one with nothing to give is refused
@@ -141,6 +142,21 @@ def test_a_feed_gives_the_oracles_steps(recipe):
     expected = list(Oracle(recipe).steps())
     feed = sf.Feed(recipe, PACKED)
     assert len(feed) == len(expected)
+    assert ids(feed) == expected
+    feed.seek(len(expected) // 2)
+    assert ids(feed) == expected[len(expected) // 2 :]
+
+
+@given(
+    recipes(
+        PLAIN | WINDOWED | groups_of(PLAIN | WINDOWED, [None]),
+        st.builds(sf.Blend, per=st.just("step"), by_steps=st.just(True), rule=RULES),
+    )
+)
+@settings(max_examples=40)
+def test_so_it_does_with_shares_of_steps(recipe):
+    expected = list(Oracle(recipe).steps())
+    feed = sf.Feed(recipe, PACKED)
     assert ids(feed) == expected
     feed.seek(len(expected) // 2)
     assert ids(feed) == expected[len(expected) // 2 :]

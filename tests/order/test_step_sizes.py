@@ -5,13 +5,16 @@ from collections import Counter
 
 import jsonschema
 import pytest
-from feeds import Sized, through_json
+from feeds import Sized, assert_resumes_at_every_step, through_json
 
 import stepfeed as sf
 from stepfeed.errors import StepfeedError
+from stepfeed.order.order import Order
 from stepfeed.recipe.schema import recipe_schema
+from stepfeed.report.past import _as_it_was
 
 PER_STEP = sf.Blend(per="step", by="samples")
+BY_STEPS = sf.Blend(per="step", by_steps=True)
 
 
 def tasks(a, b, **settings):
@@ -98,3 +101,48 @@ def test_repeats_are_foreseen_by_each_tasks_size(caplog):
     next(iter(sf.Feed(tasks({"samples_per_step": 50, "weight": 50}, ONE))))
     assert "many epochs: source 'a' about 10 times" in caplog.text
     assert "'b'" not in caplog.text
+
+
+def test_weights_may_be_shares_of_steps_whatever_a_step_holds(caplog):
+    recipe = tasks({"weight": 3}, {}, tokens_per_step=49, blend=BY_STEPS)
+    assert shapes(steps := list(sf.Feed(recipe))) == {("a", 24): 30, ("b", 9): 10}
+    assert steps[-1].metrics["share/a"] == 0.75
+    assert "many epochs: source 'a' about 7 times" in caplog.text
+    assert_resumes_at_every_step(recipe.replace(steps=5))
+
+
+def test_an_edit_to_shares_of_steps_counts_anew_and_the_steps_before_stay_known():
+    recipe = tasks({"samples_per_step": 9}, ONE, steps=20, holdout=0.1)
+    for first, second in (PER_STEP, BY_STEPS), (BY_STEPS, PER_STEP):
+        before = list(sf.Feed(recipe.replace(blend=first, steps=10)))
+        feed = sf.Feed(edited := recipe.replace(blend=second))
+        feed.load_state_dict(through_json(before[-1].state))
+        *_, last = after = list(feed)
+        assert shapes(after)["a", 9] == (5 if second.by_steps else 1)
+        assert last.metrics["share/a"] == 0.5
+        assert _as_it_was(Order(edited), before[-1].state).blend == first
+
+
+def test_the_forecast_counts_each_sources_steps():
+    recipe = tasks({"samples_per_step": 4}, ONE)
+    run = sf.forecast(recipe.replace(sources={"both": sf.Group(recipe.sources)}))
+    assert [each.steps for each in (*run.sources.values(), run.groups["both"])] == [8, 32, 40]
+    assert "share steps tokens" in " ".join(str(run).split())
+    assert sf.forecast(tasks({}, {}, blend=None, **ONE)).sources["a"].steps is None
+
+
+def test_by_steps_is_not_a_field_named_steps():
+    sources = {"a": [{"steps": 3}], "b": [{"steps": 1}]}
+    recipe = sf.Recipe(sources=sources, blend=sf.Blend(per="step", by="steps"), steps=8, **ONE)
+    assert shapes(sf.Feed(recipe)) == {("a", 1): 2, ("b", 1): 6}
+    with pytest.raises(StepfeedError, match="by_steps: true"):
+        sf.Feed(recipe.replace(sources={"a": [{"moves": 3}]}))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [({"per": "sample"}, "`per` to step"), ({"by": "x"}, "not both"), ({"temperature": 1}, "size")],
+)
+def test_what_does_not_go_with_shares_of_steps(edit, message):
+    with pytest.raises(StepfeedError, match=message):
+        tasks({}, {}, blend=BY_STEPS.replace(**edit), **ONE)

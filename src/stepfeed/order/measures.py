@@ -1,7 +1,8 @@
 """What the blend shares out: a whole number for each sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from stepfeed._random import random_word
 from stepfeed._samples import ROW, START, STOP
 from stepfeed._settings import BUILT_IN_MEASURES
 from stepfeed._types import Ints
-from stepfeed.errors import DataError
+from stepfeed.errors import DataError, StepfeedError
+from stepfeed.recipe.model import Recipe
 from stepfeed.sources.source import OpenSource
 
 _PROBE = 1024
@@ -74,6 +76,19 @@ class Measure:
             f"source {self._source.name!r} has 0 {by} in every sample, so it cannot have a share "
             "of them: blend by something else, or remove it"
         )
+
+
+@contextmanager
+def explaining_steps(recipe: Recipe) -> Iterator[None]:
+    """`by: steps` names a field, as any other word does. Say so where that field is at fault."""
+    try:
+        yield
+    except StepfeedError as error:
+        if "'steps'" not in str(error) or recipe.blend.by != "steps":
+            raise
+        raise DataError(
+            f"{error}. For shares of the run's steps, use `blend: {{per: step, by_steps: true}}`"
+        ) from error
 
 
 def choose_scale(by: object, measures: Sequence[Measure]) -> int:

@@ -47,6 +47,7 @@ class Mixer:
         self._size_numbers = cursor.steering.size_numbers
         self._sizes = cursor.steering.sizes
         self._per_step = recipe.blend.per == "step"
+        self._by_steps = recipe.blend.by_steps
         self._rule = None
         if recipe.blend.rule == "sampled":
             epsilon = recipe.blend.epsilon * unit_count(cursor.scale)
@@ -186,6 +187,8 @@ class Mixer:
             alone = np.where(np.arange(len(sizes)) == source, TOTAL_WEIGHT, 0)
             before = int(given[source])
             goes_on = self._draw(self._flat, Credits(np.zeros_like(alone)), alone, None, steps)
+            if self._by_steps:
+                given[source] = before + bool(steps.counters[DRAWN])
             tree.charge(self._credits, self._weights, source, int(given[source]) - before)
             if not goes_on:
                 self._reweight()
@@ -194,7 +197,7 @@ class Mixer:
         """Return the measure of the step that a source would give, as far as a window's edge."""
         sampler = self._queues.samplers[source]
         position = int(self._queues.table[source, GIVEN_SAMPLES])
-        if position >= sampler.stop:
+        if self._by_steps or position >= sampler.stop:
             return 1
         if self._next_steps.get(source, ())[:2] != (position, size):
             count = 256 if counts_tokens else min(size, MAX_STEP_SAMPLES + 1)

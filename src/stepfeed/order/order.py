@@ -14,7 +14,7 @@ from stepfeed._samples import Samples
 from stepfeed._types import Ints
 from stepfeed.errors import SettingError
 from stepfeed.order.cursor import SAMPLES, Cursor, StepRange
-from stepfeed.order.measures import Measure, choose_scale
+from stepfeed.order.measures import Measure, choose_scale, explaining_steps
 from stepfeed.order.mixer import Mixer
 from stepfeed.order.samplers import first_sampler
 from stepfeed.order.samplers.base import ENDLESS, NotReadyError
@@ -47,10 +47,11 @@ class Order:
     """
 
     def __init__(self, recipe: Recipe) -> None:
-        self.sources = sources = open_sources(recipe)
+        with explaining_steps(recipe):
+            self.sources = sources = open_sources(recipe)
+            self.measures = [Measure(source) for source in sources]
         self.recipe = recipe
         self.names = tuple(source.name for source in sources)
-        self.measures = [Measure(source) for source in sources]
         self.steering = Steering(recipe, self.measures)  # a cursor's may have other weights
         self.start = Cursor(
             step=0,

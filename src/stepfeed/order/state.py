@@ -35,7 +35,8 @@ _FIRST_SOURCE_KEYS = {
     *("weight", "epochs", "window", "given", "credit", "extent", "at"),
 }
 EDITABLE = ("steps", "tokens", "tokens_per_step", "samples_per_step", "lr", "loss_per")
-_ACCOUNTING = ("by", "rule", "alpha", "epsilon", "per")  # credits do not outlast an edit of these
+_MEASURE = ("by", "by_steps")
+_ACCOUNTING = (*_MEASURE, "rule", "alpha", "epsilon", "per")  # an edit of these clears the credits
 BLEND = (*_ACCOUNTING, "temperature")
 # The keys of a source or a group that may be edited, under which its record has them.
 MEMBER_EDITS = ("weight", "temperature", "exclude", *SIZE_KEYS, *SAMPLERS)
@@ -83,7 +84,7 @@ def snapshot(order: Order, cursor: Cursor) -> dict[str, Any]:
 def format_of(body: dict[str, Any]) -> int:
     is_first = (
         body.keys() <= _FIRST_KEYS
-        and "tokens" not in body["recipe"]
+        and body["recipe"].keys().isdisjoint(("tokens", "by_steps"))
         and all(record.keys() <= _FIRST_SOURCE_KEYS for record in body["sources"].values())
     )
     return 1 if is_first else _NEWEST_FORMAT
@@ -140,7 +141,7 @@ def resume(order: Order, saved: dict[str, Any], reset: Collection[str]) -> tuple
         credits = [0] * len(credits)
         for record in removed.values():
             record["credit"] = 0
-    if then["by"] != now["by"]:
+    if differences(then, now, _MEASURE):
         scale, given[:, MEASURE], skipped[:, MEASURE] = order.start.scale, 0, 0
         for record in removed.values():
             for key in record.keys() & {"given", "skipped"}:
@@ -226,6 +227,7 @@ def _rows_in_short(rows: tuple[int, ...]) -> str:
 def recipe_settings(recipe: Recipe) -> dict[str, Any]:
     settings = {key: getattr(recipe, key) for key in (*FIXED, *EDITABLE)}
     settings |= {key: getattr(recipe.blend, key) for key in BLEND}
+    settings["by_steps"] = recipe.blend.by_steps or None  # recorded only if it is set
     described = {key: describe(value) for key, value in settings.items() if value is not None}
     if isinstance(recipe.tokenizer, str | PurePath):  # its name alone, since it may be moved
         described["tokenizer"] = PurePath(recipe.tokenizer).name

@@ -167,14 +167,14 @@ def _warn_of_repeats(order: Order, cursor: Cursor) -> None:
     if steering.scheduled or any(isinstance(size.curve, Schedule) for size in sizes):
         return
     samples, tokens = np.array([(survey.pieces, survey.tokens) for survey in known], np.float64).T
-    measures = tokens if by == "tokens" else samples
+    steps = np.where([size.counts_tokens for size in sizes], tokens, samples)
+    steps /= np.array([size.curve for size in sizes], np.float64)  # of an epoch
+    measures = steps if recipe.blend.by_steps else tokens if by == "tokens" else samples
     tree = steering.tree
     paces = tree.shares(steering.fixed_weights)[tree.leaves] / measures  # in epochs
     left, unit = float((recipe.tokens or 0) - cursor.tokens), tokens
     if recipe.steps is not None:
-        left = recipe.steps - cursor.step
-        unit = np.where([size.counts_tokens for size in sizes], tokens, samples)
-        unit /= np.array([size.curve for size in sizes], np.float64)  # an epoch's steps
+        left, unit = recipe.steps - cursor.step, steps
     epochs = paces * left / (paces @ unit)
     epochs += cursor.given[:, SAMPLES] / samples
     repeated = [

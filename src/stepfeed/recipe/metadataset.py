@@ -263,7 +263,7 @@ def passes(recipe: "Recipe", source: "Source") -> float:
 
 def by_samples(blend: "Blend", info: ValidationInfo) -> "Blend":
     """Energon's weights share out samples, so that is the default for metadatasets."""
-    if "by" in blend.model_fields_set:
+    if "by" in blend.model_fields_set or blend.by_steps:
         return blend
     sources = list(_sources(info.data.get("sources", {}).values()))
     listed = [source for source in sources if isinstance(source.data, Reference)]

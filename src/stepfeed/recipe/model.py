@@ -15,7 +15,7 @@ from stepfeed.recipe.extras import Bucket, ExtraSizes, check_extras
 from stepfeed.recipe.fields import FieldName
 from stepfeed.recipe.length import check_length
 from stepfeed.recipe.metadataset import by_samples, group_settings
-from stepfeed.recipe.step_sizes import check_step_sizes
+from stepfeed.recipe.step_sizes import check_shares_of_steps, check_step_sizes
 from stepfeed.recipe.tree import check_names
 
 
@@ -151,6 +151,9 @@ class Blend(Settings):
     by: values.Measure = Field(
         default="tokens", description="What is shared out: tokens, targets, samples or a column."
     )
+    by_steps: StrictBool = Field(
+        default=False, description="In place of `by`, share out the steps, under per: step."
+    )
     rule: Literal["exact", "sampled"] = Field(default="exact", description="How turns are given.")
     alpha: values.Amount = Field(default=1.0, description="How hard the sampled rule corrects.")
     epsilon: values.Amount = Field(
@@ -167,6 +170,10 @@ class Blend(Settings):
         for key in ("alpha", "epsilon"):
             if self.rule == "exact" and getattr(self, key) != 1:
                 raise KeyedError((key,), "has no effect on the exact rule: set rule to sampled")
+        if self.by_steps and self.per != "step":
+            raise KeyedError(("by_steps",), "needs each step to have one source: set `per` to step")
+        if self.by_steps and "by" in self.model_fields_set:
+            raise KeyedError(("by_steps",), "give it or `by`, not both")
 
 
 def _as_member(value: Any) -> Any:
@@ -286,6 +293,7 @@ class Recipe(Settings):
     def _check(self) -> None:
         check_names(self)
         check_step_sizes(self)
+        check_shares_of_steps(self)
         check_cutting(self)
         check_extras(self)
         if self.chat_template is not None and self.tokenizer is None:

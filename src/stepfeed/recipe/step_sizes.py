@@ -32,3 +32,16 @@ def check_step_sizes(recipe: "Recipe") -> None:
     if lacking and not sizes_in(recipe):
         keys = lacking[0] if len(lacking) < len(sources) else ()
         raise KeyedError((*keys, "tokens_per_step"), "is missing: give it, or samples_per_step")
+
+
+def check_shares_of_steps(recipe: "Recipe") -> None:
+    if not recipe.blend.by_steps:
+        return
+    groups = [(member.keys, member.spec) for member in members(recipe) if member.is_group]
+    for keys, blend in (("blend",), recipe.blend), *groups:
+        if getattr(blend, "temperature", None) is not None:
+            raise KeyedError(
+                (*keys, "temperature"),
+                "needs each source's size, which is not known in steps: give plain weights, or "
+                "blend by samples or tokens in place of `by_steps`",
+            )

@@ -34,6 +34,7 @@ class SourceFigures:
     # The rows and tokens of its "data", and after each of "where", "holdout" and "max_length".
     left: dict[str, dict[str, int]]
     extra_sizes: dict[str, int]  # the run's total of each
+    steps: int | None  # None unless each step has one source
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class GroupFigures:
     tokens: int
     epochs: float | None  # its sources', averaged by their tokens; None if one has a window
     left: dict[str, dict[str, int]]
+    steps: int | None
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ def source_figures(replay: Replay, number: int) -> SourceFigures:
         reuse=totals.get("reuse"),
         left={key: left._asdict() for key, left in source.left_after.items()},
         extra_sizes=dict(replay.extra_sizes[number]),
+        steps=int(replay.steps[number]) if source.recipe.blend.per == "step" else None,
     )
 
 
@@ -121,7 +124,7 @@ def group_figures(replay: Replay, sources: list[SourceFigures]) -> dict[str, Gro
     cursor, tree = replay.cursor, replay.order.steering.tree
     seen, shares = tree.totals(cursor.seen).tolist(), shares_of(tree, cursor.seen[:, MEASURE])
     figures = dict(zip(replay.order.names, sources, strict=True))
-    samples = tree.totals(replay.samples)
+    samples, steps = tree.totals(replay.samples), tree.totals(replay.steps)
     targets = tree.totals(replay.owed) / (replay.owed.sum() or 1)
     return {
         tree.names[node]: GroupFigures(
@@ -132,6 +135,7 @@ def group_figures(replay: Replay, sources: list[SourceFigures]) -> dict[str, Gro
             tokens=seen[node][TOKENS],
             epochs=epochs,
             left=_left_together([figures[name] for name in within(tree.names[node], figures)]),
+            steps=int(steps[node]) if replay.order.recipe.blend.per == "step" else None,
         )
         for node, epochs in group_epochs(cursor, [source.epochs for source in sources]).items()
     }

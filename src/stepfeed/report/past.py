@@ -80,6 +80,7 @@ def _as_it_was(latest: Order, then: dict[str, Any]) -> Recipe:
     if isinstance(edits.get("lr"), str):
         edits["lr"] = None  # the samples do not depend on it
     if blend := {key: was.get(key) for key in state.BLEND if was.get(key) != now.get(key)}:
+        blend |= {"by": None} if was.get("by_steps") else {}
         edits["blend"] = recipe.blend.replace(**blend)
     if (skips := dict(then.get("skip_steps", ()))) != recipe.skip_steps:
         edits["skip_steps"] = skips

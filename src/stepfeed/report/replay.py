@@ -56,6 +56,7 @@ class Replay:
         self.owed = np.zeros(count)  # the measure that the weights asked for
         self.extra_sizes = [dict.fromkeys(each.extras.sizes, 0) for each in order.sources]
         self.last_steps = np.full(count, -1)  # in which each source gave a sample
+        self.steps = np.zeros(count, np.int64)  # that each source gave, under `per: step`
         self.histograms = np.zeros((count, _BINS), np.int64)
         self.opened = np.zeros(count, np.int64)  # samplers that took over from another
         self.new_rows = np.zeros(count, np.int64)  # that those brought
@@ -110,6 +111,7 @@ class Replay:
         steps = np.arange(step_range.before.step, step_range.after.step)
         counts, sizes = np.diff(step_range.ends, prepend=0), step_range.samples.sizes
         self.last_steps[sources] = steps.repeat(counts)
+        np.add.at(self.steps, sources[step_range.ends - 1], 1)
         self.tokens_before_last = step_range.after.tokens - int(sizes[-counts[-1] :].sum())
         bins = np.ceil(np.log2(np.maximum(sizes, 1)) * BINS_PER_OCTAVE).astype(np.int64)
         np.add.at(self.histograms.reshape(-1), sources * _BINS + bins, 1)

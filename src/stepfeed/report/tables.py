@@ -51,6 +51,7 @@ def _group_cells(figures: GroupFigures | SourceFigures) -> dict[str, str]:
     return {
         "target": f"{figures.target_share:.1%}",
         "share": f"{figures.share:.1%}",
+        "steps": "" if figures.steps is None else f"{figures.steps:,}",
         "tokens": f"{figures.tokens:,}",
         "trained": "",
         "samples": f"{figures.samples:,}",
