@@ -19,6 +19,7 @@ from stepfeed import schedules
 from stepfeed.torch import Loss, accumulate
 
 TYPE_MAP = ["H", "O", "Cu"]
+LAYOUT = sf.Layout(max_tokens=96)  # atoms, with padding
 # With a decay_rate the curve does not depend on the run's length, so the run can be extended.
 LR = {"type": "exp", "start_lr": 1e-2, "stop_lr": 1e-4, "decay_steps": 25, "decay_rate": 0.7}
 ENERGY_WEIGHT = schedules.prefactor(schedules.from_dict(LR), start=0.02, limit=1)
@@ -67,37 +68,34 @@ class Potential(nn.Module):
 
 
 def task_loss(model, data, step):
-    """The energy's term is a mean over the step's frames, and the forces' over its atoms."""
+    """The forces' loss is a mean over the step's atoms, and the energy's term over its frames."""
     coord = data["coord"].requires_grad_()
     energy = model(coord, data["atype"], step.source)
     [gradient] = torch.autograd.grad(energy.sum(), coord, create_graph=True)
-    energy_error = ((energy - data["energy"]).square() / data["natoms"]).sum()
+    atoms = data["natoms"].clamp(min=1)  # a spare row of a fixed shape has none
+    energy_error = ((energy - data["energy"]).square() / atoms).sum()
     force_error = (-gradient - data["force"]).square().sum() / 3  # both are 0 on padding
     return Loss(
-        torch.zeros(()),
-        terms={
-            "energy": (ENERGY_WEIGHT(step.index) * energy_error, "samples"),
-            "force": (FORCE_WEIGHT(step.index) * force_error, "tokens"),
-        },
+        FORCE_WEIGHT(step.index) * force_error,
+        terms={"energy": (ENERGY_WEIGHT(step.index) * energy_error, "samples")},
         metrics={"force_mse": force_error},
     )
 
 
-def train(folder, steps):
+def train(folder, steps, layout=LAYOUT):
     if not (folder / "data").exists():
         write_data(folder / "data")
-    # Weights are shares of frames: 2 steps of 16 frames for each step of 4.
     recipe = sf.Recipe(
         sources={
-            "water": sf.Source(folder / "data/water", samples_per_step=16, weight=2 * 16),
-            "copper": sf.Source(folder / "data/copper", samples_per_step=4, weight=1 * 4),
+            "water": sf.Source(folder / "data/water", samples_per_step=16, weight=2),
+            "copper": sf.Source(folder / "data/copper", samples_per_step=4, weight=1),
         },
         type_map=TYPE_MAP,
-        blend=sf.Blend(per="step", by="samples"),
+        blend=sf.Blend(per="step", by_steps=True),
         steps=steps,
         lr=LR,
     )
-    feed = sf.Feed(recipe, sf.Layout(max_tokens=96))  # atoms, with padding
+    feed = sf.Feed(recipe, layout)
 
     torch.manual_seed(0)
     model = Potential()

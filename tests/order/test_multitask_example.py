@@ -4,9 +4,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import stepfeed as sf
+
+EXAMPLE = Path(__file__).parents[2] / "examples/multitask.py"
+
 
 def test_a_run_that_is_stopped_and_extended_is_the_longer_run(tmp_path):
-    train = runpy.run_path(Path(__file__).parents[2] / "examples/multitask.py")["train"]
+    train = runpy.run_path(EXAMPLE)["train"]
     whole, history = train(tmp_path / "whole", 60)
     _, first = train(tmp_path / "parts", 35)
     extended, second = train(tmp_path / "parts", 60)
@@ -16,3 +20,11 @@ def test_a_run_that_is_stopped_and_extended_is_the_longer_run(tmp_path):
         losses = [loss for source, _, loss in history if source == task]
         assert abs(len(losses) - steps) <= 1
         assert np.mean(losses[-5:]) < np.mean(losses[:3]) / 2
+
+
+def test_spare_rows_change_no_loss(tmp_path):
+    train = runpy.run_path(EXAMPLE)["train"]
+    _, plain = train(tmp_path / "plain", 3)
+    model, fixed = train(tmp_path / "fixed", 3, sf.Layout(126, widths=[18]))
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    np.testing.assert_allclose([each[2] for each in fixed], [each[2] for each in plain], rtol=1e-3)
