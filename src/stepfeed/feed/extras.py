@@ -1,5 +1,6 @@
 """The extra sizes and buckets of a step's samples, and the checks that they can be laid out."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from stepfeed.errors import DataError
 from stepfeed.sources.source import OpenSource
 
 _MOST_CHECKED = 2**24  # samples of a source. More are checked as they come, to start at once
+_MOST_LISTED = 50
 
 
 def extra_names(sources: Sequence[OpenSource]) -> list[str]:
@@ -55,24 +57,39 @@ def check_extras(sources: Sequence[OpenSource], layout: Layout, is_whole_recipe:
         has_numbers = spec.extra_sizes or spec.targets is not None
         if not has_numbers or pieces is None or spec.weight == 0 or len(pieces) > _MOST_CHECKED:
             continue
+        over: dict[str, list[Ints]] = defaultdict(list)
         for rows, starts, stops in pieces.chunks():
             drawn = ~np.isin(rows, spec.exclude)
-            for name in source.extras.sizes:
-                _within_limit(source, name, rows[drawn], layout)
+            for name, column in source.extras.sizes.items():
+                over[name].append(rows[drawn][column[rows[drawn]] > _limit(layout, name)])
             if spec.targets is not None:
                 source.targets(rows[drawn], starts[drawn], stops[drawn])
+        for name, parts in over.items():
+            _within_limit(source, name, np.concatenate(parts), layout)
+
+
+def _limit(layout: Layout, name: str) -> int:
+    return (layout.extra_limits or {}).get(name, np.iinfo(np.int64).max)
 
 
 def _within_limit(source: OpenSource, name: str, rows: Ints, layout: Layout) -> Ints:
     sizes: Ints = source.extras.sizes[name][rows]
-    limit = (layout.extra_limits or {}).get(name)
-    if limit is not None and sizes.max(initial=0) > limit:
-        worst, how = int(sizes.argmax()), (source.spec.extra_sizes or {})[name]
-        fix = f"put row {rows[worst]} in `exclude`"
-        if isinstance(how, str) and all(part.isidentifier() for part in how.split(".")):
-            fix = f'leave such rows out with `where: "{how} <= {limit}"`'
+    if sizes.max(initial=0) > (limit := _limit(layout, name)):
+        worst, over = int(sizes.argmax()), np.unique(rows[sizes > limit]).tolist()
+        count = f". That is the largest of {len(over):,} rows found over it" * (len(over) > 1)
         raise DataError(
-            f"{source.dataset.describe(int(rows[worst]))} "
-            f"{over_limit(name, sizes[worst], limit)}, or {fix}"
+            f"{source.dataset.describe(int(rows[worst]))} {over_limit(name, sizes[worst], limit)}, "
+            f"or {_leaving_out(source, name, over, limit)}{count}"
         )
     return sizes
+
+
+def _leaving_out(source: OpenSource, name: str, rows: list[int], limit: int) -> str:
+    """Return how to leave out all the rows that are over a limit."""
+    how = (source.spec.extra_sizes or {})[name]
+    if isinstance(how, str) and all(part.isidentifier() for part in how.split(".")):
+        kept = "" if source.spec.where is None else f"({source.spec.where}) and "
+        return f'leave such rows out with `where: "{kept}{how} <= {limit}"`'
+    if len(rows) <= _MOST_LISTED:
+        return f"put {f'rows {rows}' if rows[1:] else f'row {rows[0]}'} in `exclude`"
+    return f'store that size in a field `n`, and leave such rows out with `where: "n <= {limit}"`'

@@ -28,7 +28,7 @@ class Checks:
         dataset = self._source.dataset
         losses = of_losses(dataset.losses(), len(dataset))
         for warning in (*losses, *self._of_targets(pieces), *self._of_views()):
-            self._warn(warning)
+            self.warn(warning)
 
     def splits_well(self, row: int) -> bool:
         """Return whether a row is plain tokens, of which any piece can be learned alone."""
@@ -57,7 +57,7 @@ class Checks:
             )
         if source.policy.oversize == "split":
             self._has_checked_cuts = True
-            self._warn(
+            self.warn(
                 "is split, but is not plain text: each piece of a record keeps its whole label, "
                 "and an answer may lose its question. Raise max_length, or set oversize to skip"
             )
@@ -98,7 +98,7 @@ class Checks:
                 "keep apart: use Layout(max_tokens, packed=True)"
             )
 
-    def _warn(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
         self.warnings.append(f"source {self._source.name!r} {warning}")
         logging.getLogger("stepfeed").warning(f"stepfeed: {self.warnings[-1]}")
 
@@ -115,6 +115,8 @@ class Checks:
         if pieces is None or pieces.survey is None or source.recipe.part != "train":
             return
         yield from view_warnings.of_holdout(source.dataset, pieces, source.filter.holdout)
+        if source.extras.labels is not None:
+            yield from view_warnings.of_buckets(source.extras.labels, len(source.dataset))
         if documents is not None:
             is_known = documents.dataset.knows_targets  # or it would take a read
             is_plain = not is_known or self.splits_well(pieces.survey.longest_row)
@@ -126,7 +128,7 @@ class Checks:
         if isinstance(kept := pieces.rows, KeptRows) and len(kept.among):
             check_kept(source.filter, kept, len(pieces))
             if nulls := kept.left_out.null_rows:
-                self._warn(
+                self.warn(
                     f"loses {nulls:,} of its {len(kept.among):,} rows to `where`, with a field "
                     "that is null or missing"
                 )

@@ -50,11 +50,17 @@ class RowField:
             if (is_bad := is_bad if values.nulls is None else is_bad | values.nulls[at]).any():
                 row = rows[positions[is_bad]][:1]
                 value = "null or missing" if self[row] == [None] else f"{self[row][0]!r:.60}"
+                fix = "mend it, with 0 for none"
                 if values.kind == TEXT:  # a column has one kind, so another row may be the cause
                     value = f"text ({self._columns.read(self._leaf, range(1))[1]})"
+                    fix = (
+                        "name a column of numbers, or give a function, such as "
+                        f"`lambda sample: len(sample[{self._leaf.value!r}])`. If it should hold "
+                        f"numbers, {fix}"
+                    )
                 raise DataError(
                     f"{self._dataset.describe(int(row[0]))}: the field {self._leaf.value!r} is "
-                    f"{value}, but `{self._key}` needs a number: mend it, with 0 for none"
+                    f"{value}, but `{self._key}` needs a number: {fix}"
                 )
             numbers[positions] = values.data[at]
         return numbers

@@ -11,7 +11,7 @@ from stepfeed.errors import SettingError
 from stepfeed.formats.opening import open_data
 from stepfeed.indexing.cache import default_cache
 from stepfeed.recipe.cutting import separates_documents, setting, view_settings
-from stepfeed.recipe.extras import given_per_row
+from stepfeed.recipe.extras import given_per_row, odd_unit
 from stepfeed.recipe.model import Recipe, Source
 from stepfeed.recipe.tree import leaves
 from stepfeed.recipe.where import parse
@@ -182,6 +182,11 @@ def open_sources(
         )
     sources = [OpenSource(recipe, *leaf, executor, verify) for leaf in leaves(recipe).items()]
     check_type_maps(source.dataset for source in sources)
+    if odd := odd_unit(recipe):  # under `per: step`, where it may be meant
+        next(source for source in sources if source.name == odd[0]).checks.warn(
+            f"has a `size_unit` that {odd[1]}. A layout, a step size in tokens and shares of "
+            "tokens take a unit of each as equal: unless they cost the same, give them one unit"
+        )
     return sources
 
 
