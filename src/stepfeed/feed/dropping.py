@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepfeed.collate.tokens import length_of
+from stepfeed.collate.tokens import is_token_sample, length_of
 
 
 def kept_count(samples: Sequence[Any], data: Any) -> int:
@@ -36,6 +36,30 @@ def kept_count(samples: Sequence[Any], data: Any) -> int:
     return rows if is_short else count
 
 
+def likely_kept_count(samples: Sequence[Any], data: Any) -> int:
+    """Like `kept_count`, from shapes alone: for a padded batch whose samples were decoded.
+
+    Tokens, and batches of half as many rows or fewer, are passed over: those are often packed.
+
+    >>> likely_kept_count([{"path": "a.wav"}] * 4, (np.zeros((3, 80)), np.zeros(3)))
+    3
+    """
+    count, shapes = len(samples), _shapes(data)
+    lengths = {shape[0] for shape in shapes}
+    if len(lengths) != 1 or not count / 2 < (rows := lengths.pop()) < count:
+        return count
+    is_padded = any(len(shape) > 1 for shape in shapes)
+    is_time_first = any(shape[1:2] == (count,) for shape in shapes)
+    is_summed_up = all(any(shape[0] == rows for shape in _shapes(each)) for each in samples)
+    is_unclear = is_time_first or is_summed_up or is_token_sample(samples[0])
+    return rows if is_padded and not is_unclear else count
+
+
+def _shapes(value: Any) -> list[tuple[int, ...]]:
+    fields = (each for each in _fields(value).values() if length_of(each) is not None)
+    return [tuple(getattr(each, "shape", None) or [len(each)]) for each in fields]
+
+
 def _fields(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, Mapping):
         return value
@@ -54,7 +78,12 @@ def _has_a_row_each(column: Any, values: Sequence[Any]) -> bool:
         return False
     if arrays[0].ndim and len({each.shape for each in (*rows, *arrays)}) == 1:
         return True
-    return all(any(_is_padded(row, array) for array in arrays) for row in rows)
+    for row in rows:  # a sample accounts for one row, or any column of zeros might match
+        match = next((n for n, array in enumerate(arrays) if _is_padded(row, array)), None)
+        if match is None:
+            return False
+        del arrays[match]
+    return True
 
 
 def _is_padded(row: Any, value: Any) -> bool:

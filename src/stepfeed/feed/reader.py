@@ -1,5 +1,6 @@
 """A rank's micro-batches -> their collated data."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from stepfeed.batching.twofold import side_widths
 from stepfeed.collate.default import collate_default
 from stepfeed.errors import DataError, SettingError, StepfeedError, failure, suggest
 from stepfeed.feed.documents import ConcatLoader, separate_documents
-from stepfeed.feed.dropping import kept_count
+from stepfeed.feed.dropping import kept_count, likely_kept_count
 from stepfeed.feed.gather import Gather
 from stepfeed.feed.loader import Loader, Watcher, list_names, sample_seeds
 from stepfeed.feed.transform import Transform
@@ -26,6 +27,10 @@ from stepfeed.sources.source import OpenSource
 from stepfeed.stores.dataset import Dataset, Skipped
 
 Collate = Callable[..., Any]
+_KEEP_EACH = (
+    "the step's mean counts them all: keep each, and raise stepfeed.SkipSample in the source's "
+    "`transform` to leave one out"
+)
 
 
 @dataclass
@@ -67,6 +72,7 @@ class Reader:
             if source.documents and source.documents.separate
         }
         self._growing = [n for n, source in enumerate(order.sources) if source.dataset.grows]
+        self._has_warned_of_rows = False
 
     @property
     def runs_python(self) -> bool:
@@ -148,13 +154,25 @@ class Reader:
             if collate is None and isinstance(error, StepfeedError):
                 raise
             raise failure(f"collating {list_names(names)}", error) from error
+        self._check_kept(examples, data, names, micro)
+        return data
+
+    def _check_kept(
+        self, examples: list[Any], data: Any, names: Samples, micro: MicroBatch
+    ) -> None:
         if (kept := kept_count(examples, data)) < len(examples):
             raise DataError(
                 f"`collate` kept {kept:,} of {len(examples):,} samples ({list_names(names)}), but "
-                "the step's mean counts them all: keep each, and raise stepfeed.SkipSample in the "
-                "source's `transform` to leave one out"
+                + _KEEP_EACH
             )
-        return data
+        if micro.layout.packed or self._has_warned_of_rows:
+            return
+        if (rows := likely_kept_count(examples, data)) < len(examples):
+            self._has_warned_of_rows = True
+            logging.getLogger("stepfeed").warning(
+                f"stepfeed: `collate` returned {rows:,} rows for {len(examples):,} samples "
+                f"({list_names(names)}). If it left some out, {_KEEP_EACH}"
+            )
 
     def describe(self, source: int, row: int) -> str:
         return self._loaders[source].dataset.describe(row)
