@@ -142,7 +142,15 @@ def prefactor(
     >>> prefactor(linear(1.0, 0.0, steps=4), start=1000, limit=1)([0, 4])
     array([1000.,    1.])
     """
+    if not callable(lr):
+        raise KeyedError(
+            ("lr",),
+            f"must be a schedule, not a {type(lr).__name__}: build one from a block with "
+            "schedules.from_dict(block, steps), or from a number with schedules.constant",
+        )
     lr = as_schedule(lr)
+    if start_lr is None and lr.start_lr is None:
+        raise KeyedError(("start_lr",), "is missing, and this `lr` has none: give its peak rate")
     peak = positive("start_lr", lr.start_lr if start_lr is None else start_lr)
     follow = partial(_follow, lr, peak, number("start", start), number("limit", limit))
     return Schedule(follow, describe("prefactor", lr=lr, start=start, limit=limit), lr.unit)

@@ -87,6 +87,14 @@ def call_loss(
             "encoder-decoder, and cross_entropy(logits, labels, reduction='sum') for a classifier",
             stacklevel=3,
         )
+    for name, (total, _) in loss.terms.items():
+        if total.ndim == 0 and _is_mean(_before_weight(total.grad_fn)):
+            warnings.warn(
+                f"term {name!r} is a mean over the micro-batch, and is divided by the step's count "
+                "again, so it is too small and depends on the Layout: give its sum, with .sum() "
+                "or reduction='sum'",
+                stacklevel=3,
+            )
     return loss
 
 
@@ -94,6 +102,13 @@ def autocasting(device: torch.device, dtype: torch.dtype | None) -> AbstractCont
     if dtype is not None and not isinstance(dtype, torch.dtype):
         raise SettingError(f"autocast must be a dtype such as torch.bfloat16, not {dtype!r}")
     return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
+def _before_weight(node: Any) -> Any:
+    """Look past a term's last factor if that is a fraction, and so no count."""
+    factor = node._saved_other if node is not None and node.name() == "MulBackward0" else None
+    is_weight = factor is not None and factor.is_cpu and factor.item() % 1
+    return node.next_functions[0][0] if is_weight else node
 
 
 def _is_mean(node: Any, depth: int = 6) -> bool:
