@@ -1,3 +1,4 @@
+import re
 import runpy
 from pathlib import Path
 
@@ -28,3 +29,14 @@ def test_spare_rows_change_no_loss(tmp_path):
     model, fixed = train(tmp_path / "fixed", 3, sf.Layout(126, widths=[18]))
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     np.testing.assert_allclose([each[2] for each in fixed], [each[2] for each in plain], rtol=1e-3)
+
+
+def test_nor_do_they_break_the_guides_loop(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (EXAMPLE.parents[1] / "docs/guides/multitask.md").read_text()
+    data, recipe, loop, *_ = re.findall(r"(?:python|yaml)\n(.*?)(?:```|-->)", page, re.DOTALL)
+    Path("recipe.yaml").write_text(recipe)
+    assert "64, packed=True" in loop
+    exec(data + loop.replace("64, packed=True", "140, widths=[20]"), names := {})
+    assert names["loss"] > 0
+    assert all(parameter.isfinite().all() for parameter in names["model"].parameters())
