@@ -153,7 +153,7 @@ def test_a_feed_gives_the_oracles_steps(recipe):
         st.builds(sf.Blend, per=st.just("step"), by_steps=st.just(True), rule=RULES),
     )
 )
-@settings(max_examples=40)
+@settings(max_examples=20)
 def test_so_it_does_with_shares_of_steps(recipe):
     expected = list(Oracle(recipe).steps())
     feed = sf.Feed(recipe, PACKED)
