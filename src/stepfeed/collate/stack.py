@@ -44,8 +44,7 @@ def stack_field(values: Sequence[Any]) -> Any:
     first = values[0]
     if isinstance(first, Mapping):
         are_mappings = all(issubclass(kind, Mapping) for kind in set(map(type, values)))
-        names = first.keys()
-        if are_mappings and all(value.keys() == names for value in values):
+        if are_mappings and len(set().union(*values)) == min(map(len, values)):  # the same keys
             return {name: stack_field([value[name] for value in values]) for name in first}
     elif isinstance(first, tuple):
         if all(isinstance(value, tuple) and len(value) == len(first) for value in values):

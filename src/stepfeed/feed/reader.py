@@ -131,9 +131,9 @@ class Reader:
 
     def collate(self, examples: list[Any], names: Samples, micro: MicroBatch) -> Any:
         """Return a micro-batch's data, as `Thinned` if some of its samples are skipped."""
-        reasons = {n: each.reason for n, each in enumerate(examples) if isinstance(each, Skipped)}
-        if not reasons:
+        if Skipped not in map(type, examples):
             return self._collate(examples, names, micro)
+        reasons = {n: each.reason for n, each in enumerate(examples) if isinstance(each, Skipped)}
         if not (kept := [n for n in range(len(examples)) if n not in reasons]):
             return Thinned(None, reasons)
         rest = names[np.array(kept)]
