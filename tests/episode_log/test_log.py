@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from stepfeed import EpisodeLog, Store
 from stepfeed.errors import SettingError, StoreError
 from stepfeed.stores import protocol
-from stepfeed.stores.episode_log import is_episode_log, upkeep
+from stepfeed.stores.episode_log import upkeep
 
 STORED = Path(__file__).parents[1] / "stored" / "episode-log"
 
@@ -31,15 +31,13 @@ def segments(log):
     return sorted(log.path.glob("segments/*.arrow"))
 
 
-def test_an_empty_log_is_a_growing_store(log, tmp_path):
+def test_an_empty_log_is_a_growing_store(log):
     for kind in (Store, protocol.HasEpisodes, protocol.Grows, protocol.HasTargets):
         assert isinstance(log, kind)
     assert (len(log), log.episode_count(), log.is_finished()) == (0, 0, False)
     assert log.episode_rows(0, 0) == range(0)
     assert log.read([]) == []
     assert log.extend([]) == range(0)
-    assert is_episode_log(log.path)
-    assert not is_episode_log(tmp_path)
 
 
 def test_rows_come_back_in_the_order_asked(log):

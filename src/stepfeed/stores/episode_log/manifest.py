@@ -5,7 +5,6 @@ append, named after its first episode, so that an append leaves the manifest alo
 """
 
 import json
-import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +14,6 @@ from stepfeed.stores.episode_columns import Schema, schema_from_json
 
 MANIFEST = "episode-log.json"
 _FORMATS = {None: 1, "zstd": 2}  # by compression, so that the first release reads a plain log
-
-
-def is_episode_log(path: str | os.PathLike[str]) -> bool:
-    """Return whether `path` is the folder of an `EpisodeLog`."""
-    return Path(path, MANIFEST).is_file()
 
 
 class Entry(NamedTuple):
