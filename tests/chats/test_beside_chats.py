@@ -26,10 +26,10 @@ def test_the_bad_answers_of_kto_are_counted_until_the_recipe_sees_to_them():
     records = [{"messages": [ASK, REPLY], "label": label} for label in (True, False, False)]
     tokenizer = saved(SIMPLE)
     for data in containers(records):
-        [warning] = opened(data, tokenizer).warnings
+        [warning] = opened(data, tokenizer).checks.warnings
         assert "2 of 3 records that have a `label`" in warning
-        assert not opened(data, tokenizer, where="label == true").warnings
-        assert not opened(data, tokenizer, keep=["label"]).warnings
+        assert not opened(data, tokenizer, where="label == true").checks.warnings
+        assert not opened(data, tokenizer, keep=["label"]).checks.warnings
         [step] = sf.Feed(recipe_of(data, tokenizer, where="label == true"))
         assert [sample.row for sample in step.samples] == [0]
         [step] = sf.Feed(recipe_of(data, tokenizer, keep=["label"]), sf.Layout(999))
@@ -65,6 +65,6 @@ def test_arguments_that_were_encoded_twice_train_as_an_object(template):
 def test_a_template_of_another_family_is_warned_of():
     Path("other.jinja").write_text(SIMPLE.replace("<end>", "<|eot_id|>"))
     records, tokenizer = [{"messages": [ASK, REPLY]}], saved(SIMPLE)
-    assert not opened(records, tokenizer).warnings
-    [warning] = opened(records, tokenizer, {"chat_template": "other.jinja"}).warnings
+    assert not opened(records, tokenizer).checks.warnings
+    [warning] = opened(records, tokenizer, {"chat_template": "other.jinja"}).checks.warnings
     assert "a special token that the tokenizer lacks" in warning

@@ -63,10 +63,12 @@ def test_few_targets_are_warned_of(prompt, cut, words, caplog):
 
 
 def test_tokens_with_no_labels_are_warned_of_and_cut_documents_are_not():
-    [warning] = opened([{"input_ids": [1, 2], "labels": [-100, -100]}], None).warnings
+    [warning] = opened([{"input_ids": [1, 2], "labels": [-100, -100]}], None).checks.warnings
     assert "no targets in 100%" in warning
     cut = {"max_length": 2, "oversize": "truncate"}
-    [warning] = opened([{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}], None, cut).warnings
+    [warning] = opened(
+        [{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}], None, cut
+    ).checks.warnings
     assert "loses 100% of its targets" in warning
     plain = opened(["a" * 99], "bytes", {"max_length": 9, "oversize": "truncate"})
     assert plain.checks.warnings == []
