@@ -1,5 +1,6 @@
 """What the planners place: single samples, or groups that share a micro-batch."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -64,3 +65,17 @@ def heaviest_first(bins: Ints, loads: Floats) -> Ints:
     numbers = np.empty(len(loads), np.int64)
     numbers[(-loads).argsort(kind="stable")] = np.arange(len(loads))
     return numbers[bins]
+
+
+def quickest(tries: Iterable[tuple[Ints, float]], total: float, largest: float, ranks: int) -> Ints:
+    """Return the bins of the quickest packing, and stop trying at one that is near enough.
+
+    The items cost `total` together, and `largest` at most.
+    """
+    share = total / ranks + 0.5  # whole tokens seldom divide evenly
+    near_enough, tried = NEAR_ENOUGH * max(share, largest), []
+    for bins, time in tries:
+        tried.append((bins, time))
+        if time <= near_enough:
+            break
+    return min(tried, key=lambda each: each[1])[0]

@@ -11,10 +11,10 @@ import numpy as np
 from stepfeed._types import Floats, Ints
 from stepfeed.batching.first_fit import first_fit_decreasing
 from stepfeed.batching.items import (
-    NEAR_ENOUGH,
     Items,
     heaviest_first,
     packed_bins_bound,
+    quickest,
     slots_for,
     stable_order,
     without_empty_bins,
@@ -40,16 +40,8 @@ def plan_packed(items: Items, layout: Layout, ranks: int) -> tuple[Ints, int]:
     dense = None
     if (balanced := packer.balanced(slots)) is None:
         dense, slots = packer.dense(slots)
-    share = float(items.costs.sum()) / ranks + 0.5  # whole tokens seldom divide evenly
-    near_enough = NEAR_ENOUGH * max(share, float(items.costs[0]))
-    best, best_time = items.sizes, np.inf
-    for start in packer.starts(slots, balanced, dense):
-        bins, time = packer.improved(start, slots)
-        if time < best_time:
-            best, best_time = bins, time
-        if time <= near_enough:
-            break
-    return best, slots
+    tries = (packer.improved(start, slots) for start in packer.starts(slots, balanced, dense))
+    return quickest(tries, float(items.costs.sum()), float(items.costs[0]), ranks), slots
 
 
 class _Packer:

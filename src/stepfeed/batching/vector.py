@@ -11,7 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stepfeed._types import Floats, Ints
-from stepfeed.batching.items import NEAR_ENOUGH, heaviest_first, slots_for, without_empty_bins
+from stepfeed.batching.items import (
+    NEAR_ENOUGH,
+    heaviest_first,
+    quickest,
+    slots_for,
+    without_empty_bins,
+)
 from stepfeed.batching.layout import Layout
 from stepfeed.batching.vector_kernels import (
     COST,
@@ -55,15 +61,8 @@ def plan_vector(problem: Problem, ties: Ints, layout: Layout, ranks: int) -> tup
         return dense, slots  # nothing waits for anything
 
     costs = problem.sizes[:-1, COST]
-    near_enough = NEAR_ENOUGH * max(costs.sum() / ranks + 0.5, costs.max())
-    best, best_time = dense, np.inf
-    for start in packer.starts(packings, dense, slots):
-        bins, time = packer.balanced(start, slots)
-        if time < best_time:
-            best, best_time = bins, time
-        if time <= near_enough:
-            break
-    return best, slots
+    tries = (packer.balanced(start, slots) for start in packer.starts(packings, dense, slots))
+    return quickest(tries, costs.sum(), costs.max(), ranks), slots
 
 
 def bins_bound(problem: Problem) -> int:
