@@ -14,6 +14,7 @@ import xxhash
 
 from stepfeed._digest import digest
 from stepfeed._progress import progress_bar
+from stepfeed._settings import ReadSettings
 from stepfeed.storage.drafts import can_write, write_whole
 from stepfeed.storage.file import File
 
@@ -85,6 +86,17 @@ class Digests:
             real = Path(folder or os.sep).resolve()
             self._folders[folder] = os.path.relpath(real, self._cache.resolve())
         return f"{self._folders[folder]}/{name}"
+
+
+def digests_of(files: Sequence[File], kind: str, settings: ReadSettings) -> list[str]:
+    """Return the digest of each of a source's files, by its memo for this kind of data."""
+    memo = Digests(settings.cache, source_key(kind, settings.source, files, settings.cache))
+    if settings.verify:
+        memo.forget()
+    if not all(digests := list(map(memo.recall, files))):
+        digests = memo.find(files, settings.executor)
+        memo.save()
+    return digests
 
 
 def source_key(how: str, source: str, files: Sequence[File], cache: Path) -> str:

@@ -18,7 +18,7 @@ from stepfeed.formats.deepmd.fields import ALWAYS_KEPT, MIXED, Stored, decide, s
 from stepfeed.formats.deepmd.finding import SystemPaths
 from stepfeed.formats.deepmd.types import SystemTypes, unify
 from stepfeed.indexing.cache import cached_array
-from stepfeed.indexing.digests import Digests, source_key
+from stepfeed.indexing.digests import digests_of
 from stepfeed.storage.file import File, printable_name
 from stepfeed.storage.listing import is_file
 from stepfeed.stores.dataset import Dataset
@@ -153,13 +153,7 @@ def _files_to_read(
 
 
 def _digests(files: Sequence[File], settings: ReadSettings) -> dict[File, str]:
-    memo = Digests(settings.cache, source_key("deepmd", settings.source, files, settings.cache))
-    if settings.verify:
-        memo.forget()
-    if not all(digests := list(map(memo.recall, files))):
-        digests = memo.find(files, settings.executor)
-        memo.save()
-    return dict(zip(files, digests, strict=True))
+    return dict(zip(files, digests_of(files, "deepmd", settings), strict=True))
 
 
 def _open_set(

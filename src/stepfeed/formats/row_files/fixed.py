@@ -16,7 +16,7 @@ from stepfeed.formats.episode_files import FileEpisodes
 from stepfeed.formats.row_files.copies import READERS, Copies, format_of
 from stepfeed.formats.row_files.store import Part, Parts
 from stepfeed.indexing.cache import cached_array
-from stepfeed.indexing.digests import Digests, source_key, versions_digest
+from stepfeed.indexing.digests import digests_of, versions_digest
 from stepfeed.indexing.index import index_files
 from stepfeed.indexing.shards import FILE_NUMBER
 from stepfeed.readers.blocks import Block
@@ -60,7 +60,7 @@ def open_files(files: Sequence[File], settings: ReadSettings) -> Dataset:
     """Text and tokens are indexed, like those of any other file. Other records stay whole."""
     if _has_tokens_or_text(files, settings):
         return index_files(files, _read_blocks, settings)
-    copies, digests = Copies(settings.cache), _digests(files, settings)
+    copies, digests = Copies(settings.cache), digests_of(files, "rows", settings)
 
     def count() -> Iterator[Ints]:
         made = copies.make_all(files, settings, digests)
@@ -114,13 +114,3 @@ def _first_records(file: File) -> list[dict[str, Any]]:
 def _read_blocks(file: File, settings: ReadSettings) -> Iterator[Block]:
     reader = READERS[format_of(file)]
     return row_blocks(file, reader.read_rows, reader.decoder, reader.UNIT)
-
-
-def _digests(files: Sequence[File], settings: ReadSettings) -> list[str]:
-    memo = Digests(settings.cache, source_key("rows", settings.source, files, settings.cache))
-    if settings.verify:
-        memo.forget()
-    if not all(digests := list(map(memo.recall, files))):
-        digests = memo.find(files, settings.executor)
-        memo.save()
-    return digests
