@@ -63,7 +63,7 @@ def _largest(size: Any, recipe: "Recipe") -> int:
     """Return the most that a step's size reaches: its schedule was the training run's."""
     if isinstance(size, int):
         return size
-    length = recipe.steps or getattr(recipe, "tokens", None)
+    length = recipe.steps or recipe.tokens
     schedule = from_dict(size, length) if isinstance(size, Mapping) else as_schedule(size)
     last = recipe.steps - 1 if recipe.steps and schedule.unit == "steps" else None
     places = np.add.outer([0, last or 0, *(schedule.turns or ())], [-1, 0, 1]).clip(0, last)
